@@ -54,7 +54,7 @@ def eight_bits(values: NDArray[Any], bits: int | None = None) -> NDArray[np.uint
     bits = bits or _bit_depth(values)
     if bits < 8:
         return _from_fractions(values / (2**bits - 1))
-    return (values >> (bits - 8)).astype(np.uint8)
+    return np.asarray(values >> (bits - 8), dtype=np.uint8)
 
 # %% ../../nbs/1_data/03_dicom.ipynb #8ac532bf
 def _first(value: Any) -> float:
@@ -112,7 +112,8 @@ def _grey(stored: NDArray[Any], dataset: Any) -> NDArray[np.uint8]:
 
 # %% ../../nbs/1_data/03_dicom.ipynb #71d9a45a
 def _stored_values(dataset: Any) -> NDArray[Any]:
-    from pydicom import encaps, pixels, uid
+    from pydicom import encaps, uid
+    from pydicom.pixels.utils import pixel_array
 
     syntax = dataset.file_meta.TransferSyntaxUID
     if syntax in uid.JPEGTransferSyntaxes + uid.JPEGLSTransferSyntaxes:
@@ -134,7 +135,7 @@ def _stored_values(dataset: Any) -> NDArray[Any]:
         uid.JPEG2000Lossless,
     ):
         plugin = "pillow"
-    return pixels.pixel_array(dataset, decoding_plugin=plugin)
+    return pixel_array(dataset, decoding_plugin=plugin)
 
 # %% ../../nbs/1_data/03_dicom.ipynb #a4365f0b
 def _header(path: Path) -> Any:

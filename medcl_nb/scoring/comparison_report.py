@@ -129,7 +129,8 @@ _DETAIL = """
 {% endif %}
 {% if differences %}<h2>Each method against {{ rows[0].method }}</h2>
 <p>Differences in percentage points, on the runs that both finished and on the same
-resampled patients. An interval that spans zero shows no clear difference.</p>
+resampled patients. An interval that spans zero shows no clear difference.
+For a class with only a few test patients, these intervals are too narrow.</p>
 <div class="wide"><table><thead><tr><th class="text">Method</th><th>Shared runs</th>
 <th>Final accuracy</th><th class="text">In words</th><th>Final macro F1</th>
 <th>Backward transfer</th><th>Lowest sensitivity</th><th>Compute</th></tr>

@@ -94,7 +94,7 @@ def _grid(sites: int) -> tuple[int, int]:
 def _draw_curves(figure: FigureBase, scores: Scores) -> None:
     count = len(scores.sites)
     stages = np.arange(1, count + 1)
-    for site, name in enumerate(_names(scores.sites, 24, lines=2)):
+    for site, name in enumerate(_names(scores.sites, 21, lines=2)):
         axes, curve = (
             figure.add_subplot(*_grid(count), site + 1),
             scores.accuracy[:, site],
@@ -109,7 +109,7 @@ def _draw_curves(figure: FigureBase, scores: Scores) -> None:
         axes.set_xticks(stages[:: math.ceil(count / 10)])
         axes.set_yticks([0, 0.25, 0.5, 0.75, 1], ["0%", "", "50%", "", "100%"])
         axes.set_ylabel("" if site % _grid(count)[1] else "accuracy")
-        axes.set_title(name, size=10, **_LITERAL)
+        axes.set_title(name, size=9, **_LITERAL)
         axes.tick_params(labelsize=8)
         axes.grid(axis="y", color="#eee")
     labels = ["learned", "not yet learned", "majority guess"]

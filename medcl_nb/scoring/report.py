@@ -35,7 +35,7 @@ on {{ "{:,}".format(pooled.images) }} images.</li>
 <li>It does not beat the guess at: {{ no_better | join("; ") }}.</li>
 {% endif %}
 {% set place = classes.index(worst_class) %}
-<li>Its weakest class is <b>{{ worst_class }}</b>: it found
+<li>Its weakest class is “<b>{{ worst_class }}</b>”: it found
 {{ pooled.confusion[place, place] }} of {{ pooled.confusion[place].sum() }} such images
 ({{ worst.value | percent }}).</li>
 {% endif %}
@@ -52,6 +52,10 @@ on {{ "{:,}".format(pooled.images) }} images.</li>
 {% for names, warning in gaps if names %}
 <li>{{ warning }}: {{ names | join("; ") }}.</li>
 {% endfor %}
+{% if scores.without_patient %}
+<li>Test images without a patient id: {{ scores.without_patient }}. Each counts as one
+patient. If some share a patient, the scores may look better and surer than they are.
+</li>{% endif %}
 </ul>
 """
 
@@ -108,7 +112,7 @@ _FINDINGS = """
 </tr></thead><tbody>
 {% for site, panel in zip(sites, scores.panels) %}
 <tr><th>{{ loop.index }}. {{ site }}</th><td>{{ panel.images }}</td>
-<td>{{ panel.patients }}</td>{{ cell(panel.accuracy()) }}
+<td>{{ panel.patients }}</td>{{ cell(panel.accuracy() if sites[1:] else faa) }}
 <td class="guess">{{ scores.majority[loop.index0] | percent }}</td>
 <td>{{ scores.f1[-1, loop.index0] | percent }}</td></tr>
 {% endfor %}

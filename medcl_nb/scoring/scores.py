@@ -206,6 +206,7 @@ class Scores:
         for name, score in _CONTINUAL.items():
             self.draws[name] = score(accuracy) if in_turn else np.full(len(f1), np.nan)
         final = table[table["stage"] == stages]
+        self.without_patient = int((final["patient"] == "").sum())
         confidence = _confidence(final)
         self.ece = calibration_error(confidence, final["label"] == final["prediction"])
         self.ece_floor = calibration_floor(confidence)
