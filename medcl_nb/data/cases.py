@@ -102,10 +102,8 @@ def _labels(
 class _Roles:
     """The columns of one table. `labels` has a list for each image column."""
 
-    def __init__(
-        self, listing: Listing, description: Description, labelled: bool
-    ) -> None:
-        table = listing.table
+    def __init__(self, listing: Listing, source: Source, labelled: bool) -> None:
+        table, description = listing.table, source.description
 
         def named(*names: str | None) -> list[str]:
             return [columns.named_column(table, name) for name in names if name]
@@ -125,9 +123,8 @@ class _Roles:
         if description.split_column is None and not listing.split:
             self.split = columns.split_column(table)
         if not labels:
-            labels = columns.label_columns(
-                table, [*self.images, self.patient, self.split]
-            )
+            taken = [*self.images, self.patient, self.split]
+            labels = columns.label_columns(table, taken, len(source.listings) == 1)
             self.one_hot = len(labels) > 1
             if labels[0].casefold() != "label":
                 names = ", ".join(map(repr, labels))
@@ -231,7 +228,7 @@ def _table_cases(
     table, description = listing.table, source.description
     for note in table.notes:
         log.info(f"{table.place}: {note}")
-    roles = _Roles(listing, description, labelled)
+    roles = _Roles(listing, source, labelled)
     cells = _kept_rows(table, description)
     cases = _one_per_image(cells, roles).reset_index(drop=True)
     found = listing.finder.find_all(cases["image"].tolist())
@@ -354,7 +351,7 @@ def _find_patients(cases: pd.DataFrame, pattern: str) -> list[str]:
 def read_cases(
     source: Source, labelled: bool = True
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[Problem]]:
-    """The cases with their `FAULTS` and `given` split, the other columns, and warnings."""
+    """The cases with `FAULTS` and `given` split, the other columns, and warnings."""
     description = source.description
     problems: list[Problem] = []
     if source.listings:

@@ -140,7 +140,9 @@ def _one_hot(table: Table, columns: list[str]) -> list[str]:
     )
 
 
-def label_columns(table: Table, taken: Collection[str]) -> list[str]:
+def label_columns(
+    table: Table, taken: Collection[str], alone: bool = True
+) -> list[str]:
     """The label's column, or several one-hot columns. Those `taken` cannot be it."""
     free = [name for name in table.cells.columns if name not in taken]
     for candidates in [
@@ -152,7 +154,8 @@ def label_columns(table: Table, taken: Collection[str]) -> list[str]:
             if len(candidates) > 1 and _one_hot(table, candidates):
                 return candidates
             return [_only(table, candidates, "label")]
-    if columns := _one_hot(table, free) or (free if len(free) == 1 else []):
+    last = len(free) == 1 and (alone or free[0].startswith("column "))
+    if columns := _one_hot(table, free) or (free if last else []):
         return columns
     raise _absent(table, "label")
 

@@ -47,7 +47,14 @@ def _site_inputs(site: Site) -> list[_Input]:
         at: text for at, kind, text in site._record.faults if kind == "missing-image"
     }
     rows = zip(site.cases.index, site.cases["image"], site.cases["path"], strict=True)
-    return [(image, path, "" if path else missing[at]) for at, image, path in rows]
+    return [
+        (
+            image,
+            path,
+            "" if path else missing.get(at, f"image {image!r} was not found."),
+        )
+        for at, image, path in rows
+    ]
 
 
 def _inputs(source: SiteLike, settings: dict[str, Any]) -> list[_Input]:

@@ -108,8 +108,8 @@ def _read(source: Source) -> "Site":
     dropped = mapped & (classes == "") & (cases["bad-label"] == "")
     if dropped.all():
         raise InputError(f"{cases['file'].iloc[0]}: the label map drops every case.")
-    if dropped.any():
-        log.info(f"{cases['file'].iloc[0]}: the label map drops {dropped.sum()} cases.")
+    for file, count in Counter(cases["file"][dropped]).items():
+        log.info(f"{file}: the label map drops {count} of its cases.")
     cases = cases.assign(label=classes)[~dropped].reset_index(drop=True)
     names = _names(source)
     record = Record(

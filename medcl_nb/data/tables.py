@@ -188,29 +188,35 @@ def _separator(lines: list[str], names: Collection[str]) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def _spaced_rows(lines: list[str]) -> Iterator[_Row]:
-    """Split at spaces, but keep `left eye.png` and `basal cell carcinoma` whole."""
-    head = list(islice((line.split() for line in lines if line.strip()), _HEAD))
-    rests = [
-        len(words) - position - 1
+def _words_after_image(head: list[list[str]]) -> list[int]:
+    return [
+        len(words) - position
         for words in head
-        for position, word in enumerate(words)
+        for position, word in enumerate(words, 1)
         if _names_image(word)
     ] or [len(words) - 1 for words in head]
-    after = min((rest for rest in rests if rest), default=0)
-    if rests.count(0) >= len(rests) / 2:
-        after = 0
-    label_first = bool(head) and len(head[0]) == 2 and name_key(head[0][1]) == "image"
+
+
+def _spaced_rows(lines: list[str], names: Collection[str]) -> Iterator[_Row]:
+    """Split at spaces. Two columns may be `left eye.png` and `basal cell carcinoma`."""
+    head = list(islice((line.split() for line in lines if line.strip()), _HEAD))
+    first, after = head[0] if head else [], _words_after_image(head)
+    headed = sum(name_key(word) in names for word in first) > 1
+    single = name_key("".join(first)) in names or (
+        not headed and after.count(0) >= len(after) / 2
+    )
+    pair = len(first) == 2 if headed else 1 in after
     for number, line in enumerate(lines, 1):
         words = line.split()
-        end = next((i for i, word in enumerate(words, 1) if _names_image(word)), 1)
-        if label_first:
-            yield number, line.split(None, 1)
-        elif after:
-            *name, rest = line.split(None, end) + [""] * (len(words) <= end)
-            yield number, [" ".join(name), *rest.split(None, after - 1)]
-        else:
+        if single:
             yield number, [line.strip().strip('"')]
+        elif pair and '"' not in line:
+            end = next(
+                (i for i, word in enumerate(words[:-1], 1) if _names_image(word)), 1
+            )
+            yield number, [" ".join(words[:end]), " ".join(words[end:])]
+        else:
+            yield number, [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)]
 
 # %% ../../nbs/1_data/05_tables.ipynb #fffbe9b5
 def _separated_rows(
@@ -258,7 +264,7 @@ def _text_rows(
         lines[0] = ""
     separator = declared[1] if declared else _separator(lines, names)
     if separator is None:
-        return _spaced_rows(lines)
+        return _spaced_rows(lines, names)
     return _separated_rows(lines, separator, file, notes)
 
 # %% ../../nbs/1_data/05_tables.ipynb #8b1a276b
