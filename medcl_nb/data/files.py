@@ -68,11 +68,11 @@ def read_json(path: PathLike) -> dict[str, Any]:
 
 # %% ../../nbs/1_data/02_files.ipynb #66a796cc
 @contextmanager
-def locked(folder: PathLike) -> Iterator[None]:
+def locked(folder: PathLike, name: str = ".lock") -> Iterator[None]:
     """Be the only writer of `folder`, which is created if needed."""
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        lock = FileLock(Path(folder).resolve() / ".lock", timeout=0, is_singleton=True)
+        lock = FileLock(Path(folder).resolve() / name, timeout=0, is_singleton=True)
         lock.acquire()
     except Timeout:
         raise InputError(

@@ -253,11 +253,12 @@ class Learner:
         """Write the model folder. A kill leaves the old model or the new one."""
         folder, model = Path(path), self._ready()
         with locked(folder):
-            _refuse_other_model(
-                folder, [self._seen.get(folder.resolve()), describe(model)]
-            )
-            self._seen[folder.resolve()] = write_model(folder, model, self._previous)
-            unfinished(folder).unlink(missing_ok=True)
+            before = self._seen.get(folder.resolve())
+            _refuse_other_model(folder, [before, describe(model)])
+            after = write_model(folder, model, self._previous)
+            self._seen[folder.resolve()] = after
+            if before is None or before["sites"] != after["sites"]:
+                unfinished(folder).unlink(missing_ok=True)
 
     def export(self, out: PathLike) -> None:
         """Write a copy for prediction only, without `private/`."""

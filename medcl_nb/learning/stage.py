@@ -210,7 +210,7 @@ def learn_site(
         settings,
         loader,
         make_accelerator(),
-        Checkpoint(checkpoint, job),
+        Checkpoint(checkpoint, job, stage.number),
     )
     training = teach(lesson) | {"images": len(train)}
     return replace(

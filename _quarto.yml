@@ -1,0 +1,26 @@
+project:
+  type: website
+format:
+  html:
+    theme: cosmo
+    toc: true
+    css: styles.css
+    html-math-method: mathml  # formulas work offline
+website:
+  page-footer: "Research software, not a medical device."
+  navbar:
+    search: true
+  sidebar:
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - {section: Guides, contents: "guides/*"}
+      - {section: Results, contents: "results/*.ipynb"}
+      - {section: Experiments, contents: "experiments/*"}
+      - {section: Data, contents: "1_data/*"}
+      - {section: Scoring, contents: "2_scoring/*"}
+      - {section: Models, contents: "3_models/*"}
+      - {section: Methods, contents: "5_methods/*"}
+      - {section: Learning, contents: "6_learning/*"}
+      - {section: Applications, contents: "8_apps/*"}
+metadata-files: [nbdev.yml]
