@@ -61,9 +61,9 @@ LONG = [
     "--method",
     "uniprompt",
     "--epochs",
-    "12",
+    "25",
     "--set",
-    "patience=12",
+    "patience=25",
     "--set",
     "patch_share=0.5",
     "--test-share",
@@ -84,7 +84,7 @@ def test_a_killed_run_resumes_to_the_same_result(
     assert Learner.load(out / "model").sites == ["synthetic-clear"]
 
     said = medcl(*words, out)
-    assert "epoch 2/" not in said.err and "epoch 12/" in said.err
+    assert "epoch 2/" not in said.err and "epoch 25/" in said.err
     medcl(*words, tmp_path / "unbroken")
     resumed, unbroken = (
         (folder / "predictions.csv").read_bytes()

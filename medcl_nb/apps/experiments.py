@@ -33,7 +33,8 @@ def _parameters(notebook: Path) -> dict[str, dict[str, str]]:
 
 
 def _values(notebook: Path, given: dict[str, Any]) -> dict[str, Any]:
-    known, values = _parameters(notebook), {}
+    known = _parameters(notebook)
+    values: dict[str, Any] = {}
     for name, value in given.items():
         if name not in known:
             raise InputError(

@@ -59,7 +59,8 @@ class Preprocessing:
     def normalise(self, images: Tensor) -> Tensor:
         """Bytes `(images, side, side, 3)` to floats `(images, 3, side, side)`."""
         mean, std = torch.tensor([self.mean, self.std], device=images.device)
-        return ((images.float() * self.scale - mean) / std).permute(0, 3, 1, 2)
+        normalised: Tensor = (images.float() * self.scale - mean) / std
+        return normalised.permute(0, 3, 1, 2)
 
 # %% ../../nbs/1_data/23_batches.ipynb #ec3ebad7
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def _blotches(random: np.random.Generator, cells: int, size: int) -> _Picture:
 
 
 def _lesion(random: np.random.Generator, malignant: bool, size: int) -> _Picture:
-    grade = random.uniform(0.55, 1.0) if malignant else random.uniform(0.0, 0.35)
+    grade = random.uniform(0.4, 0.7) if malignant else random.uniform(0.0, 0.2)
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
     y, x = y - random.uniform(-0.15, 0.15), x - random.uniform(-0.15, 0.15)
     angle = np.arctan2(y, x)
@@ -45,9 +45,13 @@ class _Camera:
     blur: float  # as a share of the image's side
     vignette: float
     grain: float
+    ripple: float  # how far the optics displace a point, as a share of the side
 
     def photograph(self, scene: _Picture, random: np.random.Generator) -> Image.Image:
         size = len(scene)
+        shifts = np.array([_blotches(random, 12, size) for _ in range(2)]) * self.ripple
+        seen = (np.indices((size, size)) + shifts * size).round().clip(0, size - 1)
+        scene = scene[tuple(seen.astype(int))]
         y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
         light = 1 - self.vignette * (x**2 + y**2) / 2
         light *= 1 + self.grain * _blotches(random, 24, size)
@@ -57,9 +61,15 @@ class _Camera:
 
 
 _CAMERAS = {
-    "synthetic-clear": _Camera((1.0, 1.0, 1.0), blur=0.0, vignette=0.0, grain=0.0),
-    "synthetic-soft": _Camera((0.85, 0.95, 1.2), blur=0.02, vignette=0.8, grain=0.0),
-    "synthetic-grainy": _Camera((1.1, 0.9, 0.7), blur=0.0, vignette=0.2, grain=0.12),
+    "synthetic-clear": _Camera(
+        (1.0, 1.0, 1.0), blur=0.0, vignette=0.0, grain=0.0, ripple=0.0
+    ),
+    "synthetic-soft": _Camera(
+        (0.85, 0.95, 1.2), blur=0.025, vignette=0.8, grain=0.0, ripple=0.0
+    ),
+    "synthetic-grainy": _Camera(
+        (1.1, 0.9, 0.7), blur=0.0, vignette=0.2, grain=0.08, ripple=0.01
+    ),
 }
 
 # %% ../../nbs/1_data/22_phantoms.ipynb #57ebb8c7

@@ -101,7 +101,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 def write_model(folder: Path, model: Model, previous: Model | None) -> dict[str, Any]:
     """Save `model`, and `previous` for a rollback. The caller holds the lock."""
-    manifest = describe(model) | {
+    manifest: dict[str, Any] = describe(model) | {
         "exported": model.exported,
         "files": _write_files(folder, model, "weights"),
         "previous_files": previous

@@ -91,9 +91,8 @@ def open_for(model: Model, sources: Any, options: dict[str, Any]) -> list[Site]:
                 pairs = ", ".join(f"{old}={new}" for old, new in labels.items())
                 log.info(f"{site.name}: using the model's label map {pairs}.")
         if inherited:
-            sites[number] = Site.open(
-                source, **inherited | options | {"name": site.name}
-            )
+            inherited |= options | {"name": site.name}
+            sites[number] = Site.open(source, **inherited)
     return sites
 
 

@@ -42,7 +42,7 @@ class PrefixPool(nn.Module):
 
     def forward(self, queries: Tensor) -> Tensor:
         mixed: Tensor = cosines(queries, self.keys()) @ self.prefixes()
-        return mixed.unflatten(1, (self.length, self.width))
+        return mixed.view(-1, self.length, self.width)
 
 # %% ../../nbs/5_methods/04_os_prompt.ipynb #c6d422d4
 class OSPrompt(Method):

@@ -7,6 +7,7 @@ __all__ = ['Sequential']
 
 # %% ../../nbs/5_methods/05_sequential.ipynb #8e46c46d
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ class Sequential(Method):
 
     def optimizer(self, lr: float, weight_decay: float) -> torch.optim.Optimizer:
         slow = {"params": self.blocks.parameters(), "lr": lr * self.block_lr_scale}
-        groups = [{"params": self.head.parameters()}, slow]
+        groups: list[dict[str, Any]] = [{"params": self.head.parameters()}, slow]
         return torch.optim.AdamW(groups, lr, weight_decay=weight_decay)
 
     def phases(self) -> list[Fit]:

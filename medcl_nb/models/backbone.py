@@ -24,7 +24,7 @@ from .checkpoints import load_checkpoint, preprocessing_of, weight_hash
 def has_native_bf16(device: torch.device) -> bool:
     """Whether `device` multiplies in bf16 without emulation."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     probes = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return any(getattr(torch.cpu, probe, bool)() for probe in probes)
 

@@ -76,7 +76,7 @@ class _Linear(nn.Module):
             and torch.backends.mkldnn.enabled
             and _packing_works()
         ):
-            product: Tensor = _PackedProduct.apply(inputs, self)
+            product: Tensor = _PackedProduct.apply(inputs, self)  # type: ignore[no-untyped-call]
             return product
         return linear(inputs, self.weight, self.bias)
 
