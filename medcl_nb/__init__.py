@@ -20,10 +20,18 @@ if TYPE_CHECKING:
     from .learning.compare import compare
     from .learning.learner import Learner
     from .methods.contract import Fit, Method, Sweep
+    from .models.backbone import Backbone
+    from .data.batches import Batch
+    from .models.heads import Head
+    from .methods.contract import Stage
     from .scoring.results import Results
 
 __all__ = [
     "Fit",
+    "Stage",
+    "Head",
+    "Batch",
+    "Backbone",
     "InputError",
     "Learner",
     "Method",
@@ -39,6 +47,10 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Backbone": "models.backbone",
+    "Batch": "data.batches",
+    "Head": "models.heads",
+    "Stage": "methods.contract",
     "Fit": "methods.contract",
     "InputError": "data.errors",
     "Learner": "learning.learner",

@@ -75,7 +75,9 @@ def test_every_public_name_exists():
 
 def test_nothing_is_pickled():
     for name, source in modules(ROOT).items():
-        assert not re.search(r"pickle|(?<!\.)torch\.(save|load)\(|save_state", source), name
+        assert not re.search(
+            r"pickle|(?<!\.)torch\.(save|load)\(|save_state", source
+        ), name
 
 
 def test_notebook_outputs_show_no_path_of_their_author():

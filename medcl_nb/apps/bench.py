@@ -192,6 +192,7 @@ def bench(
     )
     site = LearnedSite("benchmark", {"a": 1, "b": 1}, "", "", 0, 0, {}, True)
     model = build(recipe, Backbone(recipe.settings.backbone, pixels), [site])
+    require(model.method.backbone.text is None, "backbone", backbone, "a DINOv2 or ViT")
     device = loader_for(model, None).device
     method: Any = copy.deepcopy(model.method)
     stock = StockUniPrompt(method, recipe.settings.batch_size)

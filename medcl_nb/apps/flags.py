@@ -56,7 +56,7 @@ SITE: _Flags = TABLE | {
 }
 MODEL: _Flags = {
     "method": _flag(f"{', '.join(METHODS)}, or module:Class"),
-    "backbone": _flag("a DINOv2 or ViT: hub id or local folder"),
+    "backbone": _flag("a DINOv2, ViT or CLIP: hub id or local folder"),
 }
 CACHE: _Flags = {
     "cache": _flag(

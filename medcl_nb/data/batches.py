@@ -101,12 +101,13 @@ class Loader:
     device: torch.device
     cache: Cache | None = None
 
-    def _read(self, path: str, digest: str) -> _Pixels:
+    def read(self, path: str, digest: str) -> _Pixels:
+        """One image, resized and cut."""
         if self.cache is None or not digest:
             return self.preprocessing.shrink(read_image(path, self.crop))
         key = cache_key("image", digest, repr((self.preprocessing, self.crop)))
         if (kept := self.cache.get(key)) is None:
-            kept = self._read(path, "").tobytes()
+            kept = self.read(path, "").tobytes()
             self.cache.put(key, kept)
         side = self.preprocessing.pixels
         return np.frombuffer(kept, np.uint8).reshape(side, side, 3)
@@ -128,7 +129,7 @@ class Loader:
         )
 
         def load(row: int) -> _Pixels:
-            pixels = self._read(paths[row], "" if digests is None else digests[row])
+            pixels = self.read(paths[row], "" if digests is None else digests[row])
             return augment(pixels, row) if augment else pixels
 
         waiting: deque[dict[int, Future[_Pixels]]] = deque()

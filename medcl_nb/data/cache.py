@@ -30,7 +30,10 @@ def cache_key(*parts: str | bytes) -> bytes:
 class Cache:
     """A bounded store of bytes that threads can share."""
 
-    def __init__(self, folder: PathLike | None, gigabytes: float) -> None:
+    def __init__(
+        self, folder: PathLike | None, gigabytes: float, lasts: bool = True
+    ) -> None:
+        self.lasts = lasts  # whether a later run may read it
         self._lock = threading.Lock()
         try:
             path = "" if folder is None else _private_file(Path(folder))
@@ -85,8 +88,12 @@ def _private_file(folder: Path) -> str:
     return str(path)
 
 
-def open_cache(place: PathLike | Cache | None) -> AbstractContextManager[Cache]:
+def open_cache(
+    place: PathLike | Cache | None, shared: bool = False
+) -> AbstractContextManager[Cache]:
     """The cache for one command: in a folder, temporary, or one that is open."""
     if isinstance(place, Cache):
         return nullcontext(place)
-    return closing(Cache(place, float(defaults()["cache_gb"])))
+    return closing(
+        Cache(place, float(defaults()["cache_gb"]), shared or place is not None)
+    )

@@ -245,7 +245,10 @@ def _table_cases(
         "the row has more cells than the header. Quote text that holds a separator."
     )
     if roles.patient:
-        cases["patient"] = cells[roles.patient]
+        lost = cells[roles.patient].str.fullmatch(
+            r"#(N/A|NV|[A-Z/0]+[!?])"
+        )  # a formula
+        cases["patient"] = cells[roles.patient].mask(lost, "")
     if roles.split:
         words = cells[roles.split]
         cases["given"] = words.map(
@@ -284,6 +287,7 @@ def _folder_rows(
     """Image, path, label and split of each image under `root`."""
     top, others = _class_root(root), []
     counts: dict[str, int] = {}
+    inner: dict[str, set[str]] = {}
     for folder, names in walk(top):
         parts = [
             part for part in os.path.relpath(folder, top).split(os.sep) if part != "."
@@ -291,6 +295,12 @@ def _folder_rows(
         split = next(filter(None, map(columns.split_name, parts[:2])), "")
         label = next((part for part in parts[:2] if not columns.split_name(part)), "")
         counts.setdefault(label, 0)
+        if (
+            label
+            and len(below := [part for part in parts if not columns.split_name(part)])
+            == 2
+        ):
+            inner.setdefault(label, set()).add(below[1])
         prefix = os.path.relpath(folder, root).replace(os.sep, "/") + "/"
         absolute = os.path.abspath(folder)
         for name in names:
@@ -300,6 +310,13 @@ def _folder_rows(
                 yield image, path, label, split
             elif label:
                 others.append(image)
+    if len(inner) > 1 and len(shared := sorted(set.intersection(*inner.values()))) > 1:
+        message = (
+            f"the top folders, such as {min(inner)!r}, are taken as the classes, but "
+            f"each holds {shared[0]!r} and {shared[1]!r}. If those are the classes, "
+            "give each top folder as a site, or write a label table."
+        )
+        problems.append(warning("nested-folders", root, message))
     for label in (label for label, count in counts.items() if label and not count):
         problems.append(
             warning("empty-folder", root, f"the folder {label!r} has no images.")

@@ -6,14 +6,13 @@
 __all__ = ['check', 'describe', 'checked']
 
 # %% ../../nbs/1_data/16_check.ipynb #0dce4f4e
-import difflib
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import combinations, compress
+from itertools import combinations, compress, product
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -22,7 +21,7 @@ from .cases import FAULTS, Problem, warning
 from .descriptions import check_settings
 from .errors import InputError, progress
 from .images import ImageError, picture_digest, read_image
-from .labels import class_key
+from .labels import alike, class_key
 from medcl_nb.data.sites import (
     Site,
     SiteLike,
@@ -34,15 +33,19 @@ from medcl_nb.data.sites import (
 from .splits import SPLITS, Twin, allowed_splits, missing_parts, settle
 
 # %% ../../nbs/1_data/16_check.ipynb #13e2008c
-def _digest(path: str) -> tuple[str, str]:
+def _digest(path: str) -> tuple[str, str, int]:
     try:
-        return picture_digest(read_image(path)), ""
+        image = read_image(path)
     except ImageError as error:
-        return "", error.cause
+        return "", error.cause, 0
+    return picture_digest(image), "", image.info.get("guessed_bits", 0)
 
 
-def _decode(sites: Sequence[Site]) -> tuple[dict[str, str], dict[str, str]]:
-    """By path, the digests of good images and the faults of broken ones."""
+def _decode(
+    sites: Sequence[Site],
+) -> tuple[dict[str, str], dict[str, str], dict[str, int]]:
+    """By path: digests of good images, faults of broken ones, guessed bit depths."""
+    depths = {}
     fresh = [site for site in sites if "digest" not in site.cases]
     digests = {path: "" for site in fresh for path in site.cases["path"].tolist()}
     paths, causes = [path for path in digests if path], {}
@@ -53,14 +56,16 @@ def _decode(sites: Sequence[Site]) -> tuple[dict[str, str], dict[str, str]]:
         ):
             for start in range(0, len(paths), 64):
                 batch = paths[start : start + 64]
-                for path, (digest, cause) in zip(
+                for path, (digest, cause, bits) in zip(
                     batch, pool.map(_digest, batch), strict=True
                 ):
                     digests[path] = digest
                     if not digest:
                         causes[path] = cause
+                    elif bits:
+                        depths[path] = bits
                 bar.update(len(batch))
-    return digests, causes
+    return digests, causes, depths
 
 # %% ../../nbs/1_data/16_check.ipynb #91362313
 class _Audit:
@@ -262,18 +267,43 @@ def _check_patients(audit: _Audit, earlier: dict[str, tuple[str, str]]) -> None:
     earlier.update({key: (split, audit.site.name) for key, (split, _) in first.items()})
 
 
-def _alike(one: str, other: str, counts: Mapping[str, int]) -> bool:
-    """Whether two classes are one number, or the rarer looks like a slip of the pen."""
-    if re.fullmatch(r"\d+(\.0+)?", one) and re.fullmatch(r"\d+(\.0+)?", other):
-        return float(one) == float(other)
-    rare, common = sorted([counts[one], counts[other]])
-    return (
-        rare * 5 <= common
-        and min(len(one), len(other)) >= 5
-        and re.findall(r"\d+", one) == re.findall(r"\d+", other)
-        and difflib.SequenceMatcher(None, class_key(one), class_key(other)).ratio()
-        > 0.8
-    )
+def _check_patient_ids(audit: _Audit) -> None:
+    sizes = audit.cases["patient"][audit.cases["patient"] != ""].value_counts()
+    if len(sizes) and sizes.iloc[0] > max(20, len(audit.cases) / 3):
+        message = f"{sizes.iloc[0]} cases have the patient {sizes.index[0]!r}."
+        audit.add("large-patient", message + " Is that one person?")
+    numbers: dict[str, str] = {}
+    for patient in map(str, sizes.index):
+        if number := re.fullmatch(r"0*(\d+)(\.0+)?", patient):
+            if (other := numbers.setdefault(number[1], patient)) != patient:
+                pair = " and ".join(map(repr, sorted([other, patient])))
+                audit.add(
+                    "similar-patients",
+                    f"{pair} count as two patients. If they are one, spell them alike.",
+                )
+                return
+
+
+def _check_names(audit: _Audit, earlier: dict[str, str]) -> None:
+    """`earlier` holds the classes of the sites before, by `class_key`."""
+    counts = _class_counts(audit.cases)
+    if len(counts) > max(10, len(audit.cases) / 2):
+        message = (
+            f"{len(audit.cases)} cases have {len(counts)} different labels. These "
+            "look like "
+            "ids, which must not enter a model. Name the classes with --label-column."
+        )
+        audit.add("many-classes", message, error=True)
+    if len(counts) > 200:
+        return
+    new = [name for name in counts if class_key(name) not in earlier]
+    for one, other in [*combinations(counts, 2), *product(new, earlier.values())]:
+        if alike(one, other):
+            audit.add(
+                "similar-classes",
+                f"are {one!r} and {other!r} one class? --labels merges them.",
+            )
+    earlier.update({class_key(name): name for name in new})
 
 
 def _class_counts(cases: pd.DataFrame) -> dict[str, int]:
@@ -286,12 +316,29 @@ def _listed(names: Sequence[str]) -> str:
     )
 
 # %% ../../nbs/1_data/16_check.ipynb #a840c7c5
+def _check_depths(audit: _Audit, depths: Mapping[str, int]) -> None:
+    found = audit.cases["path"].map(depths).dropna() if depths else pd.Series()
+    if found.nunique() > 1:
+        message = (
+            "by its brightest pixel this grey image is taken as "
+            f"{found.min():.0f}-bit, and "
+            f"others as {found.max():.0f}-bit, so it is brightened more. If they come "
+            "from "
+            "one sensor, save them all in 8 bits."
+        )
+        audit.add("mixed-depths", message, int(found.idxmin()))
+
+
 def _check_training(audit: _Audit) -> None:
     cases, counts = audit.cases, _class_counts(audit.cases)
-    if len(counts) == 1:
+    trained = cases["label"][
+        (cases["split"] == "train") & (cases["label"] != "")
+    ].unique()
+    if len(counts) == 1 or len(trained) == 1:
+        only = next(iter(counts)) if len(counts) == 1 else trained[0]
         allowed = audit.record.allow_one_class
         message = (
-            f"every case is {next(iter(counts))!r}. A model would learn that this "
+            f"every training case is {only!r}. A model would learn that this "
             "camera means that class."
             + " Add other classes, or use --allow-one-class."
             * (not allowed)
@@ -318,21 +365,20 @@ def _check_training(audit: _Audit) -> None:
 
 
 def _audits(sites: Sequence[Site], training: bool) -> list[_Audit]:
-    digests, causes = _decode(sites)
+    digests, causes, depths = _decode(sites)
     audits = [_Audit(site, digests, causes) for site in sites]
     del digests
     _check_pictures(audits)
     patients: dict[str, tuple[str, str]] = {}
+    classes: dict[str, str] = {}
     for audit in audits:
         if audit.cases.empty:
             audit.add("no-cases", "no usable case is left.", error=True)
             continue
         _check_patients(audit, patients)
-        counts = _class_counts(audit.cases)
-        for one, other in combinations(counts if len(counts) <= 200 else [], 2):
-            if _alike(one, other, counts):
-                message = f"are {one!r} and {other!r} one class? --labels merges them."
-                audit.add("similar-classes", message)
+        _check_patient_ids(audit)
+        _check_names(audit, classes)
+        _check_depths(audit, depths)
         if not audit.record.rule.folds and (parts := missing_parts(audit.given)):
             message = (
                 f"no {' or '.join(parts)} part is given, so it comes out of train."

@@ -155,6 +155,7 @@ def label_columns(
                 return candidates
             return [_only(table, candidates, "label")]
     last = len(free) == 1 and (alone or free[0].startswith("column "))
+    last = last and not re.search("name|patient", name_key(free[0]))
     if columns := _one_hot(table, free) or (free if last else []):
         return columns
     raise _absent(table, "label")

@@ -15,7 +15,7 @@ import pandas as pd
 from .cases import read_cases
 from .errors import InputError, log
 from .files import PathLike
-from .images import IMAGE_SUFFIXES, is_image
+from .images import IMAGE_SUFFIXES, UNREADABLE_PICTURES, VOLUMES, is_image
 from .lookup import walk
 from .sites import Site, SiteLike, as_list
 from .sources import find_source
@@ -29,7 +29,8 @@ def _folder_inputs(folder: str) -> list[_Input]:
     rows, others = [], []
     for parent, names in walk(folder):
         for name in names:
-            if is_image(image := os.path.join(parent, name)):
+            image = os.path.join(parent, name)
+            if is_image(image) or name.lower().endswith(VOLUMES + UNREADABLE_PICTURES):
                 rows.append((image, os.path.abspath(image), ""))
             elif os.path.splitext(name)[1].lower() not in TABLE_SUFFIXES | {".toml"}:
                 others.append(name)

@@ -265,6 +265,14 @@ def _told_apart(sites: list[Site]) -> list[str]:
 def open_sites(sources: SiteLike | Iterable[SiteLike], **options: Any) -> list[Site]:
     """Open each source that is not a `Site` yet, and give all different names."""
     check_settings(options)
+    sources, given = (
+        as_list(sources),
+        [key for key in options if options[key] is not None],
+    )
+    if given and any(isinstance(source, Site) for source in sources):
+        raise InputError(
+            f"A Site is already open. Pass {given[0]} to Site.open instead."
+        )
     sites = [
         one if isinstance(one, Site) else Site.open(one, **options)
         for one in as_list(sources)

@@ -120,6 +120,8 @@ def _levels(folder: str) -> Iterator[list[str]]:
         below, tables = [], []
         for parent in folders:
             inner, files = list_folder(parent)
+            if parent != folder and {"job.json", "model.json"} & set(files):
+                continue  # one of our own outputs
             below += [os.path.join(parent, name) for name in inner]
             for name in files:
                 suffix = os.path.splitext(name)[1].lower()
@@ -163,7 +165,9 @@ def _own_tables(
             if is_text and not split_name(file_key(file)):  # a licence or a note
                 continue
             raise
-        if _names_images(table, description, finder) and not (
+        if {"prediction", "refer", "status"} <= set(table.cells.columns):
+            log.info(f"{file}: not used, because it holds a model's predictions.")
+        elif _names_images(table, description, finder) and not (
             is_text and table.cells.shape[1] < 2
         ):
             tables.append(table)

@@ -6,6 +6,7 @@
 __all__ = ['check_method']
 
 # %% ../../nbs/6_learning/09_check_method.ipynb #95cd3ed0
+import copy
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,7 @@ from ..data.errors import log
 from ..data.sites import Site
 from .checkpoint import Checkpoint, Tensors
 from .learner import Learner
-from .model import build, can_forget
+from .model import Model, can_forget, grow, stages_of
 from ..methods.contract import Fit, Method
 from ..models.checkpoints import weight_hash, write_tiny_checkpoint
 
@@ -60,10 +61,11 @@ def _stopping_at_first_checkpoint() -> Iterator[None]:
         yield
 
 
-def _unmoved(learner: Learner) -> list[str]:
-    """The parameters that the last site's fits name, but that have never changed."""
-    model = learner._model
-    start = build(model.recipe, model.method.backbone, model.sites).method.state_dict()
+def _unmoved(before: Model, model: Model) -> list[str]:
+    """The parameters that the last site's fits name, but that it did not change."""
+    grown = copy.deepcopy(before.method)
+    grow(grown, stages_of(model.sites)[-1], model.recipe.settings.seed)
+    start = grown.state_dict()
     fits = [phase for phase in model.method.phases() if isinstance(phase, Fit)]
     named = {id(parameter) for phase in fits for parameter in phase.parameters}
     return [
@@ -94,10 +96,15 @@ def _clauses(
     accuracy = learner.learn(first).evaluate(first, all=True).faa or 0
     yield "it learns an easy site", accuracy > 0.75
     learner.save(folder / "model")
-    before, after = answers(learner), answers(learner.learn(second))
-    yield "it takes a new class", list(after) == ["p_blue", "p_green", "p_red"]
+    earlier, before, after = (
+        learner._model,
+        answers(learner),
+        answers(learner.learn(second)),
+    )
+    blue = after["p_blue"].groupby(second.cases["label"]).mean()
+    yield "it learns a new class at a later site", blue["blue"] > blue["red"] + 0.1
     yield "it leaves the backbone alone", weight_hash(learner.method.backbone) == frozen
-    unmoved = _unmoved(learner)
+    unmoved = _unmoved(earlier, learner._model)
     yield (
         f"every parameter of a fit trains{f' (not {unmoved})' * bool(unmoved)}",
         not unmoved,
@@ -137,7 +144,7 @@ def check_method(method: str | type[Method], **settings: Any) -> list[str]:
     log.setLevel(logging.ERROR)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            trial = {
+            trial: dict[str, Any] = {
                 "pixels": 32,
                 "epochs": 4,
                 "batch_size": 5,

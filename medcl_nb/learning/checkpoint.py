@@ -41,26 +41,23 @@ def _differences(saved: Mapping[str, Any], job: Mapping[str, Any]) -> str:
 @contextmanager
 def claimed(folder: Path, job: Mapping[str, Any]) -> Iterator[None]:
     """Lock an output folder that is new, or that holds this same job."""
-    ours = (
-        "results.json",
-        "predictions.csv",
-        "report.html",
-        "table.csv",
-        "model",
-        "model.json",
-        "stages",
-    )
+    ours = ("results.json", "predictions.csv", "report.html", "table.csv", "model.json")
+    work = ("stages/*", "model/model.json", "model/private/*", "*/seed*-order*/model/*")
     with locked(folder):
-        if (folder / "job.json").exists():
+        found = [path for pattern in ours + work for path in folder.glob(pattern)]
+        taken = [path for path in found if path.is_file() and path.name[0] != "."]
+        if not taken:  # a job that was refused before it did anything holds no place
+            write_json(folder / "job.json", job)
+        elif (folder / "job.json").exists():
             if changed := _differences(read_json(folder / "job.json"), job):
                 raise OtherRun(
                     f"{folder} holds another run ({changed}). Give the same data and "
                     "settings to resume it, or choose another --out."
                 )
-        elif taken := [name for name in ours if (folder / name).exists()]:
-            raise OtherRun(f"{folder} already holds {taken[0]}. Choose another --out.")
         else:
-            write_json(folder / "job.json", job)
+            raise OtherRun(
+                f"{folder} already holds {taken[0].name}. Choose another --out."
+            )
         yield
 
 # %% ../../nbs/6_learning/03_checkpoint.ipynb #e9c61681

@@ -97,7 +97,7 @@ def compare(
     if folds and for_sites.get("test_share") is not None:
         raise InputError("Give --folds or --test-share, not both.")
     if "crop" in for_sites:
-        options["crop"] = for_sites["crop"]
+        options["crop"] = for_sites.pop("crop")
     listed = (
         [name.strip() for name in methods.split(",")]
         if isinstance(methods, str)
@@ -115,7 +115,7 @@ def compare(
     plan = list(itertools.product(recipes, range(seeds), arrangements, splits))
     runs, failures = [], []
     job = {"the command": "compare", "--folds": folds} | sites_job(opened)
-    with claimed(Path(out), job), open_cache(cache) as shared:
+    with claimed(Path(out), job), open_cache(cache, shared=True) as shared:
         for number, (recipe, repeat, (order, positions), fold) in enumerate(plan, 1):
             seed = recipe.settings.seed + repeat
             name = f"seed{seed}-order{order}" + ("" if fold is None else f"-fold{fold}")

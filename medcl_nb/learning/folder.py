@@ -87,6 +87,7 @@ def describe(model: Model) -> dict[str, Any]:
         "method": recipe.name,
         "profile": recipe.profile,
         "settings": recipe.values() | {"backbone": backbone.name},
+        "keeps_images": model.method.keeps_images,
         "classes": model.classes,
         "preprocessing": asdict(backbone.preprocessing),
         "backbone": {

@@ -20,7 +20,7 @@ import pandas as pd
 from ..data.cache import Cache, open_cache
 from ..data.check import checked
 from ..data.errors import InputError, choices
-from ..data.files import PathLike, locked, write_csv
+from ..data.files import PathLike, locked, write_csv, write_text
 from ..data.inputs import list_inputs
 from ..data.settings import make_settings
 from .checkpoint import claimed, unfinished
@@ -51,9 +51,19 @@ def _refuse_contradictions(
             )
 
 
-def _refuse_other_model(folder: Path, known: Sequence[dict[str, Any] | None]) -> None:
+def _refuse_other_model(
+    folder: Path, known: Sequence[dict[str, Any] | None], exporting: bool = False
+) -> None:
+    if (folder / "job.json").exists() or (folder / "model/model.json").exists():
+        raise InputError(
+            f"{folder} is a run's folder. Did you mean {folder / 'model'}?"
+        )
     if (folder / "model.json").exists():
         manifest = read_manifest(folder)
+        if exporting and not manifest["exported"]:
+            raise InputError(
+                f"{folder} holds a full model, which an export would replace."
+            )
         if not any(other and manifest["sites"] == other["sites"] for other in known):
             raise InputError(
                 f"{folder} holds another model, or has changed since it was loaded. "
@@ -70,6 +80,9 @@ def _refuse_other_file(path: Path) -> None:
                 raise InputError(
                     f"{path} exists and holds no predictions. Choose another --out."
                 )
+    else:
+        write_text(path, "")  # fails now, rather than after the work
+        path.unlink()
 
 # %% ../../nbs/6_learning/08_learner.ipynb #3c4b5024
 class Learner:
@@ -254,7 +267,7 @@ class Learner:
         folder, model = Path(path), self._ready()
         with locked(folder):
             before = self._seen.get(folder.resolve())
-            _refuse_other_model(folder, [before, describe(model)])
+            _refuse_other_model(folder, [before, describe(model)], model.exported)
             after = write_model(folder, model, self._previous)
             self._seen[folder.resolve()] = after
             if before is None or before["sites"] != after["sites"]:
@@ -264,17 +277,18 @@ class Learner:
         """Write a copy for prediction only, without `private/`."""
         folder, model = Path(out), replace(self._ready(), exported=True)
         with locked(folder):
-            if (folder / "model.json").exists() and not read_manifest(folder)[
-                "exported"
-            ]:
-                raise InputError(
-                    f"{folder} holds a full model, which an export would replace."
-                )
-            _refuse_other_model(folder, [describe(model)])
+            _refuse_other_model(folder, [describe(model)], exporting=True)
             write_model(folder, model, None)
 
     def rollback(self) -> Self:
         """Undo the last site."""
+        for path in map(unfinished, self._seen):
+            if path.exists():
+                raise InputError(
+                    f"A site after {self.sites[-1]} is unfinished. To drop only that, "
+                    "delete "
+                    f"{path}. After that, rollback would undo {self.sites[-1]}."
+                )
         if can_forget(self._ready()) or len(self.sites) == 1:
             return self.forget(self.sites[-1])
         if self._previous is None:

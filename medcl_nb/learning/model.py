@@ -7,10 +7,8 @@ __all__ = ['fingerprint', 'seeded', 'LearnedSite', 'digests', 'stages_of', 'spel
            'build', 'fill', 'can_forget', 'without']
 
 # %% ../../nbs/6_learning/01_model.ipynb #33bab9c7
-import difflib
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,7 +18,7 @@ import pandas as pd
 import torch
 
 from ..data.errors import InputError
-from ..data.labels import class_key
+from ..data.labels import alike, class_key
 from ..methods.contract import Method, Stage
 from ..methods.registry import Recipe
 from ..models.backbone import Backbone
@@ -52,6 +50,7 @@ class LearnedSite:
     test_share: float
     labels: dict[str, str]  # the label map
     synthetic: bool
+    valid_images: int = 0
     training: dict[str, Any] = field(default_factory=dict)  # epochs, losses, compute
 
 
@@ -59,7 +58,7 @@ def digests(cases: pd.DataFrame) -> tuple[str, str]:
     """A checked site's `digest` and `split_digest`, whatever its row order."""
     keys = {label: class_key(label) for label in cases["label"].unique()}
     content = cases["digest"] + " " + cases["label"].map(keys)
-    return fingerprint(sorted(content)), fingerprint(
+    return fingerprint(sorted(cases["digest"])), fingerprint(
         sorted(content + " " + cases["split"])
     )
 
@@ -70,9 +69,8 @@ def stages_of(sites: Sequence[LearnedSite]) -> list[Stage]:
     for number, site in enumerate(sites):
         known = stages[-1].classes if stages else ()
         classes = (*known, *sorted(set(site.counts) - set(known)))
-        stages.append(
-            Stage(number, classes, tuple(site.counts.get(name, 0) for name in classes))
-        )
+        counts = tuple(site.counts.get(name, 0) for name in classes)
+        stages.append(Stage(number, classes, counts, site.valid_images))
     return stages
 
 
@@ -84,19 +82,6 @@ def spell_as(known: Iterable[str], labels: "pd.Series[str]") -> "pd.Series[str]"
     )
 
 
-def _alike(first: str, second: str) -> bool:
-    first, second = (
-        re.sub(r"[\s_.]|(?<=\w)-(?=\w)", "", class_key(name))
-        for name in (first, second)
-    )
-    if re.sub(r"\D", "", first) != re.sub(r"\D", "", second):
-        return False
-    if min(len(first), len(second)) < 4 or abs(len(first) - len(second)) > 2:
-        return first == second
-    swapped = sorted(first) == sorted(second)
-    return swapped or difflib.SequenceMatcher(None, first, second).ratio() >= 0.8
-
-
 def refuse_misspellings(
     cases: pd.DataFrame, known: Sequence[str], declared: Iterable[str]
 ) -> None:
@@ -104,7 +89,7 @@ def refuse_misspellings(
     accepted = {class_key(name) for name in (*known, *declared)}
     for case in cases.drop_duplicates("label").to_dict("records"):
         label = case["label"]
-        near = [name for name in known if _alike(label, name)]
+        near = [name for name in known if alike(label, name)]
         if near and class_key(label) not in accepted:
             raise InputError(
                 f"{case['file']}, row {case['row']}: the class {label!r} is new, and "

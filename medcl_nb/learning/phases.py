@@ -108,13 +108,15 @@ def _costs(lesson: Lesson) -> tuple[float, float]:
     method, settings = copy.deepcopy(lesson.method), lesson.settings
     phase = method.phases()[lesson.progress.phase]
     (batch,) = lesson.loader.batches(lesson.train[:2], 2)
-    with seeded("count"), method.backbone.running("fp32", settings.patch_share):
+    share = settings.patch_share if isinstance(phase, Fit) else 1
+    with seeded("count"), method.backbone.running("fp32", share):
         with torch.no_grad():
             inference = count_gmacs(lambda: method.eval()(batch.images))
             if isinstance(phase, Sweep):
                 step = count_gmacs(lambda: phase.statistics(batch))
         if isinstance(phase, Fit):
             _train_only(method, phase)
+            phase.loss(batch)  # so that a replay memory is not empty
             step = count_gmacs(lambda: phase.loss(batch).backward())
     return step / len(batch.labels), inference / len(batch.labels)
 
@@ -267,10 +269,13 @@ def teach(lesson: Lesson) -> dict[str, Any]:
     at = lesson.progress
     for phase in lesson.method.phases()[at.phase :]:
         cost, at.inference_gmacs = _costs(lesson)
-        if isinstance(phase, Fit):
-            _fit(lesson, phase, cost)
-        else:
-            _sweep(lesson, phase, cost)
+        try:
+            if isinstance(phase, Fit):
+                _fit(lesson, phase, cost)
+            else:
+                _sweep(lesson, phase, cost)
+        except torch.OutOfMemoryError as error:
+            raise InputError("Out of memory. Try a lower --batch-size.") from error
         at.phase, at.done, lesson.resumed = at.phase + 1, 0, {}
         lesson.save({})
     lesson.method.requires_grad_(False).eval()

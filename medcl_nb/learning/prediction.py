@@ -21,6 +21,7 @@ from ..data.sites import Site
 from .folder import describe
 from .model import Model, spell_as
 from .stage import split_of
+from ..methods.contract import KEEPS_IMAGES
 from ..models.backbone import uses_bf16
 from ..scoring.results import Results
 
@@ -85,7 +86,11 @@ def stage_predictions(
 
 
 def results_of(
-    model: Model, sites: Sequence[Site], stages: Sequence[pd.DataFrame], kind: str
+    model: Model,
+    sites: Sequence[Site],
+    stages: Sequence[pd.DataFrame],
+    kind: str,
+    notes: Sequence[str] = (),
 ) -> Results:
     """`Results` from each stage's predictions, with the facts of the model."""
     table = pd.concat(stages, ignore_index=True)
@@ -102,9 +107,14 @@ def results_of(
     info["settings"] |= dict(
         zip(("split_seed", "test_share"), split_of(sites[0]), strict=True)
     )
+    own = [
+        model.method.note,
+        f"{model.recipe.name} {KEEPS_IMAGES}" * model.method.keeps_images,
+    ]
     packages = ("medcl-nb", "torch", "transformers", "accelerate", "numpy", "pillow")
     info |= {
         "kind": kind,
+        "notes": [note for note in (*notes, *own) if note],
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in packages},
         "device": device.type,

@@ -6,7 +6,7 @@
 __all__ = ['sites_job', 'run_sites', 'evaluate_sites']
 
 # %% ../../nbs/6_learning/07_runs.ipynb #fc5f141d
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..data.files import locked, read_csv, write_csv
 from ..data.sites import Site
 from .checkpoint import claimed, unfinished
 from .folder import read_manifest, read_model, write_model
-from .model import Model, can_forget, digests, fingerprint
+from .model import Model, can_forget, digests, fingerprint, spell_as
 from .prediction import results_of, stage_predictions
 from .stage import job_of, learn_site, loader_for
 from ..scoring.results import Results
@@ -84,17 +84,26 @@ def evaluate_sites(
     """Test `model` on the test splits of checked `sites`, or on all their cases."""
     if not everything:
         _need_cases(sites)
-    for site in sites:
-        digest, split_digest = digests(site.cases)
-        for old in model.sites:
-            if (old.digest == digest or old.name == site.name) and (
-                everything or old.split_digest != split_digest
-            ):
-                log.warning(
-                    f"{site.name}: the model learned this site, and these cases are "
-                    "not "
-                    "its test split of then. Training images among them flatter the "
-                    "scores."
-                )
+    notes = [note for site in sites for note in _doubts(model, site, everything)]
+    for note in notes:
+        log.warning(note)
     table = stage_predictions(model, loader_for(model, cache), sites, 1, everything)
-    return results_of(model, sites, [table], "evaluation")
+    return results_of(model, sites, [table], "evaluation", notes)
+
+
+def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
+    labels = set(spell_as(model.classes, site.cases["label"]))
+    if unknown := ", ".join(sorted(labels - set(model.classes))):
+        if labels.isdisjoint(model.classes):
+            raise InputError(
+                f"{site.name} has the classes {unknown}, and the model has "
+                f"{', '.join(sorted(model.classes))}. Map them with --labels."
+            )
+        yield f"{site.name}: the model lacks {unknown}. Those cases count as wrong."
+    digest, split_digest = digests(site.cases)
+    same = [old for old in model.sites if old.digest == digest or old.name == site.name]
+    if any(everything or old.split_digest != split_digest for old in same):
+        yield (
+            f"{site.name}: the model learned this site, and these cases are not "
+            "its test split of then. Training images among them flatter the scores."
+        )

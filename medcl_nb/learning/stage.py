@@ -36,6 +36,8 @@ from medcl_nb.learning.model import (
     stages_of,
 )
 from .phases import Lesson, teach
+from ..methods.contract import KEEPS_IMAGES, Fit
+from ..methods.joint import Joint
 
 # %% ../../nbs/6_learning/05_stage.ipynb #260fff09
 def make_accelerator() -> Accelerator:
@@ -56,6 +58,25 @@ def loader_for(model: Model, cache: Cache | None) -> Loader:
     return Loader(model.method.backbone.preprocessing, crop, device, cache)
 
 # %% ../../nbs/6_learning/05_stage.ipynb #3922048d
+def _inherited_labels(model: Model, site: Site) -> dict[str, str]:
+    for old in model.sites:
+        if old.name == site.name:
+            return old.labels
+    known, labels = set(map(class_key, model.classes)), {}
+    for label in site.classes:
+        key = class_key(label)
+        targets = {
+            new
+            for old in model.sites
+            for typed, new in old.labels.items()
+            if class_key(typed) == key
+        }
+        if key in known or len(targets) != 1 or "" in targets:
+            return {}
+        labels[label] = targets.pop()
+    return labels
+
+
 def open_for(model: Model, sources: Any, options: dict[str, Any]) -> list[Site]:
     """Open `sources` with `options`, and otherwise as the model's sites were."""
     if not (sources := as_list(sources)):
@@ -75,21 +96,10 @@ def open_for(model: Model, sources: Any, options: dict[str, Any]) -> list[Site]:
             != (like.split_seed, like.test_share)
         ):
             inherited = {"split_seed": like.split_seed, "test_share": like.test_share}
-        if not site.labels:
-            present = set(map(class_key, site.classes))
-            known = {
-                old: new
-                for learned in (*model.sites, like)
-                for old, new in learned.labels.items()
-            }
-            if labels := {
-                old: new
-                for old, new in known.items()
-                if class_key(old) in present and old != new
-            }:
-                inherited["labels"] = labels
-                pairs = ", ".join(f"{old}={new}" for old, new in labels.items())
-                log.info(f"{site.name}: using the model's label map {pairs}.")
+        if not site.labels and (labels := _inherited_labels(model, site)):
+            inherited["labels"] = labels
+            pairs = ", ".join(f"{old}={new}" for old, new in labels.items())
+            log.warning(f"{site.name}: using the model's label map {pairs}.")
         if inherited:
             inherited |= options | {"name": site.name}
             sites[number] = Site.open(source, **inherited)
@@ -123,13 +133,14 @@ def admit(
         twin = next((name for name in seen if seen[name] == digest), None)
         if twin is not None and not again:
             raise InputError(
-                f"{site.name} has the same images and labels as {twin}, which the "
-                "model learns before it. To learn them twice, pass --again."
+                f"{site.name} has the same images as {twin}, which the model learns "
+                "before it. To learn them twice, pass --again."
             )
         if site.name in seen and not again:
             raise InputError(
                 f"The model has already learned a site named {site.name}. If this is "
-                "another, give it a --name; if it is more of the same, pass --again."
+                "another, give it a --name. If it has grown, forget or roll back the "
+                "old one first. To learn it on top, pass --again."
             )
         if site.crop and not crop:
             raise InputError(
@@ -181,7 +192,12 @@ def learn_site(
     settings = model.recipe.settings
     cases = site.cases.assign(label=spell_as(model.classes, site.cases["label"]))
     train, valid = select(cases, "train", settings.limit), select(cases, "valid")
-    record = _record(model, site, train)
+    if train["label"].nunique() == 1 < select(cases, "train")["label"].nunique():
+        raise InputError(
+            f"{site.name}: --limit {settings.limit} leaves one class only."
+        )
+    valid = valid[valid["label"].isin({*model.classes, *train["label"]})]
+    record = replace(_record(model, site, train), valid_images=len(valid))
     stage = stages_of([*model.sites, record])[-1]
     if model.sites and (new := stage.classes[len(model.classes) :]):
         log.warning(f"{site.name} brings a new class: {', '.join(new)}.")
@@ -191,13 +207,22 @@ def learn_site(
             "teach little, and a model's statistics can reveal them."
         )
     positions = {name: position for position, name in enumerate(stage.classes)}
-    valid = valid[valid["label"].isin(positions)]
     train, valid = (
         part.assign(target=part["label"].map(positions)) for part in (train, valid)
     )
     loader = loader_for(model, cache)
     method = copy.deepcopy(model.method)
     grow(method, stage, settings.seed)
+    if method.keeps_images:
+        log.warning(f"{model.recipe.name} {KEEPS_IMAGES}")
+    if isinstance(method, Joint):
+        train, valid, loader = method.pool(train, valid, loader)
+    elif (
+        not any(isinstance(phase, Fit) for phase in method.phases())
+        and cache
+        and not cache.lasts
+    ):
+        loader = replace(loader, cache=None)  # each image is read once
     job = job_of(model) | {"the site": record.name, "the data": record.split_digest}
     log.info(f"Learning {record.name}: {len(train)} training images.")
     lesson = Lesson(

@@ -40,13 +40,18 @@ class PrefixPool(nn.Module):
         add_orthogonal(self.keys, entries, self.width)
         add_orthogonal(self.prefixes, entries, self.length * self.width)
 
+    def weights(self, queries: Tensor) -> Tensor:
+        return cosines(queries, self.keys())
+
     def forward(self, queries: Tensor) -> Tensor:
-        mixed: Tensor = cosines(queries, self.keys()) @ self.prefixes()
+        mixed: Tensor = self.weights(queries) @ self.prefixes()
         return mixed.view(-1, self.length, self.width)
 
 # %% ../../nbs/5_methods/04_os_prompt.ipynb #c6d422d4
 class OSPrompt(Method):
     """One-stage prompting, with a pool in each block."""
+
+    pool_kind = PrefixPool
 
     def __init__(
         self,
@@ -75,7 +80,7 @@ class OSPrompt(Method):
         )
         self.share = pool_size // planned_sites
         self.pools = [
-            PrefixPool(backbone.width, length) for _ in range(prompted_blocks)
+            self.pool_kind(backbone.width, length) for _ in range(prompted_blocks)
         ]
         self.add_module("blocks", nn.ModuleList(self.pools))
         self.head = Head(backbone.width)
@@ -85,11 +90,20 @@ class OSPrompt(Method):
             pool.grow(self.share)
         self.head.grow(len(stage.classes))
 
+    def matrices(self) -> list[Rows]:
+        """All that grows, in every pool."""
+        return [rows for rows in self.modules() if isinstance(rows, Rows)]
+
+    def fixed_query(self, images: Tensor) -> Tensor | None:
+        """One query for all blocks, or None for each block's own CLS."""
+        return None
+
     def encode(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The final, normed CLS and each prompted block's query."""
         tokens, queries = self.backbone.embed(images), []
+        fixed = self.fixed_query(images)
         for pool, block in zip(self.pools, self.backbone.blocks, strict=False):
-            queries.append(tokens[:, 0])
+            queries.append(tokens[:, 0] if fixed is None else fixed)
             tokens = block(tokens, prefix=pool(queries[-1]))
         return self.backbone.norm(
             self.backbone.finish(tokens, len(self.pools))
@@ -103,9 +117,7 @@ class OSPrompt(Method):
         return self.cross_entropy(batch)
 
     def phases(self) -> list[Fit]:
-        new = [
-            rows.newest for pool in self.pools for rows in (pool.keys, pool.prefixes)
-        ]
+        new = [rows.newest for rows in self.matrices()]
         return [Fit([*new, *self.head.parameters()], self.loss)]
 
 # %% ../../nbs/5_methods/04_os_prompt.ipynb #bc38f2db

@@ -34,6 +34,14 @@ METHODS = {
     "os-prompt": "medcl_nb.methods.os_prompt:OSPrompt",
     "os-prompt++": "medcl_nb.methods.os_prompt:OSPromptPlus",
     "sequential": "medcl_nb.methods.sequential:Sequential",
+    "joint": "medcl_nb.methods.joint:Joint",
+    "l2p": "medcl_nb.methods.l2p:L2P",
+    "dualprompt": "medcl_nb.methods.dualprompt:DualPrompt",
+    "coda-prompt": "medcl_nb.methods.coda_prompt:CodaPrompt",
+    "der++": "medcl_nb.methods.der:DerPlusPlus",
+    "online-ewc": "medcl_nb.methods.online_ewc:OnlineEWC",
+    "moe-adapters": "medcl_nb.methods.moe_adapters:MoEAdapters",
+    "ranpac": "medcl_nb.methods.ranpac:RanPAC",
 }
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data.batches import Batch
 from ..data.settings import require
-from .contract import Fit, Method, Stage
+from .contract import Fit, Method, Stage, Sweep
 from ..models.backbone import Backbone
 from ..models.heads import Head
 
@@ -34,28 +35,44 @@ class Sequential(Method):
         )
         require(block_lr_scale > 0, "block_lr_scale", block_lr_scale, "above 0")
         self.first_trained, self.block_lr_scale = depth - trained_blocks, block_lr_scale
-        self.blocks = nn.ModuleList(
-            copy.deepcopy(list(backbone.blocks)[self.first_trained :])
-        )
-        self.blocks.requires_grad_(True)
-        self.head = Head(backbone.width)
+        self.restart()
+
+    def restart(self) -> None:
+        """Take fresh copies of the blocks, and a new head."""
+        last = list(self.backbone.blocks)[self.first_trained :]
+        self.blocks = nn.ModuleList(copy.deepcopy(last)).requires_grad_(True)
+        self.head = Head(self.backbone.width)
 
     def grow(self, stage: Stage) -> None:
         self.head.grow(len(stage.classes))
 
-    def forward(self, images: Tensor) -> Tensor:
-        *early, last = [*list(self.backbone.blocks)[: self.first_trained], *self.blocks]
+    def trunk(self, images: Tensor) -> Tensor:
+        """The tokens after the frozen blocks."""
         tokens = self.backbone.embed(images)
-        for block in early:
+        for block in list(self.backbone.blocks)[: self.first_trained]:
             tokens = block(tokens)
-        logits: Tensor = self.head(self.backbone.norm(last(tokens, only=0)[:, 0]))
+        return tokens
+
+    def top(self, tokens: Tensor) -> Tensor:
+        """Logits from the part that trains."""
+        for block in self.blocks:
+            tokens = block(tokens, only=0 if block is self.blocks[-1] else None)
+        logits: Tensor = self.head(self.backbone.norm(tokens[:, 0]))
         return logits
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.top(self.trunk(images))
+
+    def trained(self) -> list[nn.Parameter]:
+        return [*self.head.parameters(), *self.blocks.parameters()]
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self.cross_entropy(batch)
 
     def optimizer(self, lr: float, weight_decay: float) -> torch.optim.Optimizer:
         slow = {"params": self.blocks.parameters(), "lr": lr * self.block_lr_scale}
         groups: list[dict[str, Any]] = [{"params": self.head.parameters()}, slow]
         return torch.optim.AdamW(groups, lr, weight_decay=weight_decay)
 
-    def phases(self) -> list[Fit]:
-        trained = [*self.head.parameters(), *self.blocks.parameters()]
-        return [Fit(trained, self.cross_entropy, self.optimizer)]
+    def phases(self) -> list[Fit | Sweep]:
+        return [Fit(self.trained(), self.loss, self.optimizer)]

@@ -86,18 +86,22 @@ class _Linear(nn.Module):
 
 # %% ../../nbs/3_models/01_blocks.ipynb #eeb074cd
 class Block(nn.Module):
-    """One pre-norm transformer block, built from a stock DINOv2 or ViT layer."""
+    """One pre-norm transformer block, from a stock DINOv2, ViT or CLIP layer."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, causal: bool = False) -> None:
         super().__init__()
-        attention, mlp, dino = layer.attention, layer.mlp, hasattr(layer, "norm1")
-        self.heads: int = attention.num_attention_heads
-        self.norm1 = layer.norm1 if dino else layer.layernorm_before
-        self.norm2 = layer.norm2 if dino else layer.layernorm_after
+        attention, mlp = _part(layer, "attention", "self_attn"), layer.mlp
+        dino, self.causal = hasattr(layer, "layer_scale1"), causal
+        self.heads: int = _part(attention, "num_attention_heads", "num_heads")
+        self.norm1 = _part(layer, "norm1", "layernorm_before", "layer_norm1")
+        self.norm2 = _part(layer, "norm2", "layernorm_after", "layer_norm2")
         self.scale1 = layer.layer_scale1.lambda1 if dino else None
         self.scale2 = layer.layer_scale2.lambda1 if dino else None
         self.query, self.key = _Linear(attention.q_proj), _Linear(attention.k_proj)
-        self.value, self.merge = _Linear(attention.v_proj), _Linear(attention.o_proj)
+        self.value, self.merge = (
+            _Linear(attention.v_proj),
+            _Linear(_part(attention, "o_proj", "out_proj")),
+        )
         gated = hasattr(mlp, "gate_proj")
         self.widen = _Linear(mlp.gate_proj if gated else mlp.fc1)
         self.gate = _Linear(mlp.up_proj) if gated else None
@@ -119,11 +123,12 @@ class Block(nn.Module):
             values = torch.cat([extra_values, values], dim=1)
         if only is not None:
             tokens, normed = tokens[:, only, None], normed[:, only, None]
+        queries, keys, values = (
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for part in (self.query(normed), keys, values)
+        )
         attended = scaled_dot_product_attention(
-            *(
-                part.unflatten(2, (self.heads, -1)).transpose(1, 2)
-                for part in (self.query(normed), keys, values)
-            )
+            queries, keys, values, is_causal=self.causal
         )
         tokens = _add(
             tokens, self.merge(attended.transpose(1, 2).flatten(2)), self.scale1
@@ -134,6 +139,12 @@ class Block(nn.Module):
             hidden = hidden * self.gate(normed)
         output = _add(tokens, self.narrow(hidden), self.scale2)
         return output if adapter is None else output + adapter(tokens)
+
+
+def _part(module: Any, *names: str) -> Any:
+    return getattr(
+        module, next((name for name in names if hasattr(module, name)), names[0])
+    )
 
 
 def _add(tokens: Tensor, update: Tensor, scale: Tensor | None) -> Tensor:

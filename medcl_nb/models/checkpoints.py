@@ -14,7 +14,13 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoImageProcessor, AutoModel
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoProcessor,
+    CLIPTokenizer,
+)
 from transformers.utils import logging as transformers_logging
 
 from ..data.batches import Preprocessing
@@ -22,7 +28,7 @@ from ..data.errors import InputError
 from ..data.files import PathLike, write_json
 
 # %% ../../nbs/3_models/02_checkpoints.ipynb #47c43f7d
-_FAMILIES = ("dinov2", "dinov2_with_registers", "vit")
+_FAMILIES = ("dinov2", "dinov2_with_registers", "vit", "clip")
 
 
 @contextmanager
@@ -44,7 +50,9 @@ def _quiet() -> Iterator[None]:
 def _read(name: str, **where: Any) -> tuple[Any, Any, str | None]:
     config = AutoConfig.from_pretrained(name, trust_remote_code=False, **where)
     if config.model_type not in _FAMILIES:
-        raise InputError(f"{name} is a {config.model_type} model, not a DINOv2 or ViT.")
+        raise InputError(
+            f"{name} is a {config.model_type} model, not DINOv2, ViT or CLIP."
+        )
     extra = {"add_pooling_layer": False} if config.model_type == "vit" else {}
     model, found = AutoModel.from_pretrained(
         name,
@@ -58,9 +66,8 @@ def _read(name: str, **where: Any) -> tuple[Any, Any, str | None]:
         key for key in found["missing_keys"] if "mask_token" not in key
     ):
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}.")
-    processor = AutoImageProcessor.from_pretrained(
-        name, trust_remote_code=False, **where
-    )
+    reader = AutoProcessor if config.model_type == "clip" else AutoImageProcessor
+    processor = reader.from_pretrained(name, trust_remote_code=False, **where)
     cached = Path(name).is_dir() or try_to_load_from_cache(
         name, "config.json", revision=where["revision"]
     )
@@ -102,16 +109,36 @@ def write_tiny_checkpoint(
     folder: PathLike, family: str = "dinov2", seed: int = 0, **config: Any
 ) -> str:
     """Save a small random encoder in `folder`, and give its name as a backbone."""
-    shape = {"hidden_size": 16, "num_hidden_layers": 6, "num_attention_heads": 2}
+    shape: dict[str, Any] = {
+        "hidden_size": 16,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 2,
+    }
     shape |= {
         "image_size": 32,
         "patch_size": 8,
         "intermediate_size": 32,
         "mlp_ratio": 2,
     }
+    shape |= {"initializer_range": 0.1}
+    if family == "clip":
+        letters = [chr(code) + end for code in range(33, 127) for end in ("", "</w>")]
+        words = [*letters, "<|startoftext|>", "<|endoftext|>"]
+        tokenizer = CLIPTokenizer({word: n for n, word in enumerate(words)}, [])
+        tokenizer.save_pretrained(folder)
+        ids = {
+            "vocab_size": len(words),
+            "bos_token_id": len(letters),
+            "eos_token_id": len(letters) + 1,
+        }
+        shape = {
+            "vision_config": shape,
+            "text_config": shape | ids,
+            "projection_dim": 8,
+        }
     with torch.random.fork_rng(devices=[]), _quiet():
         torch.default_generator.manual_seed(seed)
-        made = AutoConfig.for_model(family, initializer_range=0.1, **(shape | config))
+        made = AutoConfig.for_model(family, **(shape | config))
         AutoModel.from_config(made).save_pretrained(folder)
     processor: dict[str, Any] = {
         "image_processor_type": "ViTImageProcessor",
@@ -123,6 +150,8 @@ def write_tiny_checkpoint(
             "size": {"shortest_edge": 36},
             "crop_size": {"height": 32, "width": 32},
         }
+    if family == "clip":
+        processor["image_processor_type"] = "CLIPImageProcessor"
     write_json(Path(folder) / "preprocessor_config.json", processor)
     return str(folder)
 

@@ -179,6 +179,8 @@ _SETTINGS = """
 
 _REPORT = (
     '{% extends "page" %}{% block body %}{% from "parts" import cell, glossary %}'
+    '{% for note in info.get("notes", []) %}'
+    '<p class="notice warning">{{ note }}</p>{% endfor %}'
     "<p>Method <b>{{ info.method }}</b>, "
     'profile <b>{{ info.get("profile") or "–" }}</b>.</p>'
     + _TABLES
