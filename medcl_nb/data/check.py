@@ -326,7 +326,7 @@ def _check_depths(audit: _Audit, depths: Mapping[str, int]) -> None:
             "from "
             "one sensor, save them all in 8 bits."
         )
-        audit.add("mixed-depths", message, int(found.idxmin()))
+        audit.add("mixed-depths", message, int(found.sort_values().index[0]))
 
 
 def _check_training(audit: _Audit) -> None:

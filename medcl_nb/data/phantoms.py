@@ -25,16 +25,18 @@ def _blotches(random: np.random.Generator, cells: int, size: int) -> _Picture:
     return np.asarray(coarse.resize((size, size), Image.Resampling.BICUBIC), float)
 
 
-def _lesion(random: np.random.Generator, malignant: bool, size: int) -> _Picture:
-    grade = random.uniform(0.4, 0.7) if malignant else random.uniform(0.0, 0.2)
+def _lesion(
+    random: np.random.Generator, malignant: bool, size: int, detail: float
+) -> _Picture:
+    grade = random.uniform(0.13, 0.2) if malignant else random.uniform(0.03, 0.06)
     y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
     y, x = y - random.uniform(-0.15, 0.15), x - random.uniform(-0.15, 0.15)
     angle = np.arctan2(y, x)
     ripples = sum(np.sin(k * angle + random.uniform(0, 7)) for k in (3, 5, 7, 9))
-    border = random.uniform(0.35, 0.55) * (1 + 0.09 * grade * ripples)
+    border = random.uniform(0.45, 0.6) * (1 + 0.02 * ripples)
     inside = (1 / (1 + np.exp((np.hypot(x, y) - border) * 50)))[..., None]
     skin = np.array([0.87, 0.68, 0.58]) + 0.02 * _blotches(random, 6, size)[..., None]
-    mottle = 1 + 0.3 * grade * _blotches(random, 14, size)[..., None]
+    mottle = 1 + detail * grade * _blotches(random, 14, size)[..., None]
     spot = np.array([0.45, 0.28, 0.2]) * random.uniform(0.7, 1.2) * mottle
     return np.asarray(inside * spot + (1 - inside) * skin)  # (size, size, 3)
 
@@ -45,13 +47,10 @@ class _Camera:
     blur: float  # as a share of the image's side
     vignette: float
     grain: float
-    ripple: float  # how far the optics displace a point, as a share of the side
+    detail: float  # the gain of its fine contrast
 
     def photograph(self, scene: _Picture, random: np.random.Generator) -> Image.Image:
         size = len(scene)
-        shifts = np.array([_blotches(random, 12, size) for _ in range(2)]) * self.ripple
-        seen = (np.indices((size, size)) + shifts * size).round().clip(0, size - 1)
-        scene = scene[tuple(seen.astype(int))]
         y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j]
         light = 1 - self.vignette * (x**2 + y**2) / 2
         light *= 1 + self.grain * _blotches(random, 24, size)
@@ -62,13 +61,13 @@ class _Camera:
 
 _CAMERAS = {
     "synthetic-clear": _Camera(
-        (1.0, 1.0, 1.0), blur=0.0, vignette=0.0, grain=0.0, ripple=0.0
+        (1.0, 1.0, 1.0), blur=0.0, vignette=0.0, grain=0.0, detail=1.0
     ),
     "synthetic-soft": _Camera(
-        (0.85, 0.95, 1.2), blur=0.025, vignette=0.8, grain=0.0, ripple=0.0
+        (0.85, 0.95, 1.2), blur=0.008, vignette=0.8, grain=0.0, detail=0.6
     ),
     "synthetic-grainy": _Camera(
-        (1.1, 0.9, 0.7), blur=0.0, vignette=0.2, grain=0.08, ripple=0.01
+        (1.1, 0.9, 0.7), blur=0.0, vignette=0.2, grain=0.03, detail=3.5
     ),
 }
 
@@ -85,7 +84,7 @@ def write_phantom_sites(
             malignant = case // 2 % 2 == 1
             image = f"images/case-{number}-{case:04}.png"
             with replacing(site / image) as partial:
-                scene = _lesion(random, malignant, size)
+                scene = _lesion(random, malignant, size, camera.detail)
                 camera.photograph(scene, random).save(partial, "PNG")
             label = "malignant" if malignant else "benign"
             rows.append((image, label, f"patient-{number}-{case // 2}"))
