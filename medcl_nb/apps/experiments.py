@@ -60,12 +60,11 @@ def list_experiments() -> str:
             lines.append(f"  {key + ' = ' + about['default']:<22}{about['help']}")
     return "\n".join(lines)
 
-# %% ../../nbs/8_apps/02_experiments.ipynb #0eee0c88
+# %% ../../nbs/8_apps/02_experiments.ipynb #7818ad60
 class _ThisPython(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
-        super().__init__(
-            **options, kernel_spec_manager=KernelSpecManager(kernel_dirs=[])
-        )
+        options |= {"kernel_spec_manager": KernelSpecManager(kernel_dirs=[])}
+        super().__init__(**options, transport_encryption="auto")
 
 
 def experiment(name: str, /, out: PathLike, **parameters: Any) -> Path:
