@@ -172,7 +172,8 @@ def test_download_opens_as_it_is(name, tmp_path):
 
     problems = check(tmp_path)[0]["problems"]
     errors = {one["kind"] for one in problems if one["severity"] == "error"}
-    assert errors <= {"no-training"}  # the hash may leave so few cases none
+    trained = Site.open(tmp_path).cases.query("split == 'train'")["label"].nunique()
+    assert errors == {0: {"no-training"}, 1: {"one-class"}}.get(trained, set())
 
 
 def test_a_lost_test_image_is_not_taken_from_the_training_set(tmp_path):
