@@ -142,11 +142,12 @@ def train_epoch(
     ):
         order = torch.randperm(count).tolist()
         augment = Augmentation(seed, settings.rotation) if settings.augment else None
+        cache = None if augment else lesson.loader.cache  # no augmented image recurs
         for batch in lesson.loader.batches(
             lesson.train, settings.batch_size, order, augment
         ):
             with lesson.method.backbone.running(
-                settings.precision, settings.patch_share
+                settings.precision, settings.patch_share, cache
             ):
                 loss = step(batch)
             lesson.accelerator.backward(loss)

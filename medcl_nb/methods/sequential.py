@@ -48,10 +48,7 @@ class Sequential(Method):
 
     def trunk(self, images: Tensor) -> Tensor:
         """The tokens after the frozen blocks."""
-        tokens = self.backbone.embed(images)
-        for block in list(self.backbone.blocks)[: self.first_trained]:
-            tokens = block(tokens)
-        return tokens
+        return self.backbone.trunk(images, self.first_trained)
 
     def top(self, tokens: Tensor) -> Tensor:
         """Logits from the part that trains."""

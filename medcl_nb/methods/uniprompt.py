@@ -30,10 +30,11 @@ class UniPrompt(Method):
         expansion_weight: float = 0.001,
         prompted_blocks: int = 5,
         weighting: Weighting = "dot",
+        unified: bool = True,  # false: the rows are dealt out to one pool per block
+        freeze_head: bool = False,  # true: it trains only where a site brings classes
     ) -> None:
         super().__init__(backbone)
         depth = len(backbone.blocks)
-        require(pool_size > 0, "pool_size", pool_size, "above 0")
         require(expansion >= 0, "expansion", expansion, "0 or more")
         require(
             0 < prompted_blocks <= depth,
@@ -41,14 +42,22 @@ class UniPrompt(Method):
             prompted_blocks,
             f"1 to {depth}",
         )
-        self.first_rows = pool_size
-        self.later_rows = math.floor(round(expansion * pool_size, 6))
+        count = 1 if unified else prompted_blocks
+        require(pool_size >= count, "pool_size", pool_size, f"{count} or more")
+        self.first_rows = pool_size // count
+        self.later_rows = math.floor(round(expansion * pool_size, 6)) // count
         self.expansion_weight, self.prompted_blocks = expansion_weight, prompted_blocks
-        self.pool = UnifiedPool(backbone.width, weighting)
+        self.pools = [UnifiedPool(backbone.width, weighting) for _ in range(count)]
+        self.add_module("pool", self.pools[0] if unified else nn.ModuleList(self.pools))
         self.head = Head(backbone.width)
+        self.freeze_head, self.head_trains = freeze_head, True
 
     def grow(self, stage: Stage) -> None:
-        self.pool.grow(self.later_rows if stage.number else self.first_rows)
+        for pool in self.pools:
+            pool.grow(self.later_rows if stage.number else self.first_rows)
+        self.head_trains = not self.freeze_head or len(stage.classes) > len(
+            self.head.bias
+        )
         self.head.grow(len(stage.classes))
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,7 +65,7 @@ class UniPrompt(Method):
         tokens, queries = self.backbone.embed(images), []
         for number in range(self.prompted_blocks):
             queries.append(tokens[:, number])  # CLS, behind `number` prompts
-            prompt = self.pool(queries[-1])[:, None]
+            prompt = self.pools[number % len(self.pools)](queries[-1])[:, None]
             tokens = self.backbone.blocks[number](torch.cat([prompt, tokens], dim=1))
         count = self.prompted_blocks
         return self.backbone.finish(tokens, start=count, at=count), torch.stack(queries)
@@ -68,8 +77,10 @@ class UniPrompt(Method):
     def loss(self, batch: Batch) -> Tensor:
         features, queries = self.encode(batch.images)
         error = nn.functional.cross_entropy(self.head(features), batch.labels)
-        return error + self.expansion_weight * expansion_loss(self.pool, queries)
+        growth = map(expansion_loss, self.pools, queries.chunk(len(self.pools)))
+        return error + self.expansion_weight * torch.stack(list(growth)).mean()
 
     def phases(self) -> list[Fit]:
-        new = [self.pool.keys.newest, self.pool.values.newest]
-        return [Fit([*new, *self.head.parameters()], self.loss)]
+        new = [rows.newest for pool in self.pools for rows in (pool.keys, pool.values)]
+        head = self.head.parameters() if self.head_trains else ()
+        return [Fit([*new, *head], self.loss)]

@@ -139,6 +139,19 @@ class Backbone(nn.Module):
             images, "cls", lambda new: self.norm(self.finish(self.embed(new)))
         )
 
+    def trunk(self, images: Tensor, blocks: int) -> Tensor:
+        """All tokens after the first `blocks` blocks, without gradient."""
+
+        def compute(new: Tensor) -> Tensor:
+            tokens = self.embed(new)
+            for block in list(self.blocks)[:blocks]:
+                tokens = block(tokens)
+            return tokens.flatten(1)
+
+        return self.frozen(images, f"trunk {blocks}", compute).unflatten(
+            1, (-1, self.width)
+        )
+
     @torch.no_grad()
     def frozen(
         self, images: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]

@@ -20,9 +20,11 @@ def _pack(weight: Tensor) -> Tensor:
     return packed
 
 
-def _multiply(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+def _multiply(
+    inputs: Tensor, packed: Tensor, bias: Tensor | None, gelu: bool = False
+) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(
-        inputs, packed, bias, "none", [], ""
+        inputs, packed, bias, "gelu" if gelu else "none", [], "none"
     )
     return product
 
@@ -64,18 +66,27 @@ class _Linear(nn.Module):
             self._prepared[purpose] = prepare(self.weight.detach())
         return self._prepared[purpose]
 
+    def packs(self, inputs: Tensor) -> bool:
+        """Whether oneDNN multiplies these inputs."""
+        plain = inputs.device.type != "cpu" or inputs.dtype != torch.float32
+        plain |= torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled
+        return self.frozen and not plain and _packing_works()
+
+    def activated(
+        self, inputs: Tensor, activation: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The layer and its activation: one kernel, for a GELU without gradient."""
+        gelu = type(activation).__name__ == "GELUActivation"
+        if gelu and not inputs.requires_grad and self.packs(inputs):
+            return _multiply(inputs, self.prepared("forward", _pack), self.bias, True)
+        return activation(self(inputs))
+
     def forward(self, inputs: Tensor) -> Tensor:
         device = inputs.device.type
         if self.frozen and torch.is_autocast_enabled(device):
             half = self.prepared(f"bf16 on {inputs.device}", Tensor.bfloat16)
             return linear(inputs, half, self.bias)
-        plain = device != "cpu" or inputs.dtype != torch.float32
-        if (
-            self.frozen
-            and not plain
-            and torch.backends.mkldnn.enabled
-            and _packing_works()
-        ):
+        if self.packs(inputs):
             product: Tensor = _PackedProduct.apply(inputs, self)  # type: ignore[no-untyped-call]
             return product
         return linear(inputs, self.weight, self.bias)
@@ -134,7 +145,7 @@ class Block(nn.Module):
             tokens, self.merge(attended.transpose(1, 2).flatten(2)), self.scale1
         )
         normed = self.norm2(tokens)
-        hidden = self.activation(self.widen(normed))
+        hidden = self.widen.activated(normed, self.activation)
         if self.gate is not None:
             hidden = hidden * self.gate(normed)
         output = _add(tokens, self.narrow(hidden), self.scale2)
