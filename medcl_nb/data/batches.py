@@ -10,7 +10,7 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from PIL import Image
 from torch import Tensor
 
 from .cache import Cache, cache_key
+from .fields import Fields
 from .images import ImageError, read_image
 
 # %% ../../nbs/1_data/23_batches.ipynb #e7338d6d
@@ -90,16 +91,20 @@ class Batch:
     images: Tensor  # (images, 3, pixels, pixels), normalised
     labels: Tensor  # (images,), positions in the model's list of classes
     rows: Tensor  # (images,), positions among the site's training cases
+    fields: Sequence[Fields] = ()  # each case's, for a method with `text_columns`
+    pictured: Tensor | None = None  # (images,), false for no image; None: all have one
+    task: int = -1  # the site whose head answers, for a method with one per site
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Streams a table of cases. It needs `path`; `digest` and `target` are optional."""
+    """Streams a table of cases by `path`, and any `digest`, `target` and `fields`."""
 
     preprocessing: Preprocessing
     crop: bool
     device: torch.device
     cache: Cache | None = None
+    task: int = field(default=-1, kw_only=True)
 
     def read(self, path: str, digest: str) -> _Pixels:
         """One image, resized and cut."""
@@ -128,7 +133,11 @@ class Loader:
             cases["target"].to_numpy() if "target" in cases else np.full(len(cases), -1)
         )
 
+        fields = cases["fields"].to_numpy() if "fields" in cases else None
+
         def load(row: int) -> _Pixels:
+            if not paths[row]:  # a case of clinical fields alone
+                return np.zeros((self.preprocessing.pixels,) * 2 + (3,), np.uint8)
             pixels = self.read(paths[row], "" if digests is None else digests[row])
             return augment(pixels, row) if augment else pixels
 
@@ -144,7 +153,15 @@ class Loader:
                 if len(waiting) > 2 and (done := _collect(waiting.popleft(), failures)):
                     labels = torch.tensor(targets[list(done)], device=self.device)
                     positions = torch.tensor(list(done), device=self.device)
-                    yield Batch(self._tensor(list(done.values())), labels, positions)
+                    pictured = torch.tensor(paths[list(done)] != "", device=self.device)
+                    yield Batch(
+                        self._tensor(list(done.values())),
+                        labels,
+                        positions,
+                        () if fields is None else list(fields[list(done)]),
+                        pictured,
+                        self.task,
+                    )
 
     def _tensor(self, images: list[_Pixels]) -> Tensor:
         stacked = torch.from_numpy(np.stack(images))

@@ -51,8 +51,8 @@ class Description:
     where: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     crop: bool = False
     layout: str | None = None
-    split_seed: int = 0
-    test_share: float = 0.1
+    split_seed: int | None = None
+    test_share: float | None = None
     skip_bad: bool = False
     allow_one_class: bool = False
     synthetic: bool = False

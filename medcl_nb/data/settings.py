@@ -115,14 +115,14 @@ def defaults() -> dict[str, str]:
     return dict(Config(path.parent, path.name).d)
 
 
-def profile_values(profile: str, method: str) -> dict[str, str]:
-    """The defaults of one method under one profile."""
+def profile_values(profile: str, *names: str) -> dict[str, str]:
+    """The defaults under one profile, for a method's family and then its name."""
     keys = defaults()
     profiles = sorted({key.split(".")[0] for key in keys if "." in key})
     if profile not in profiles:
         raise InputError(f"No profile {profile!r}. {choices(profile, profiles)}")
     values = {}
-    for scope in ("", f"{profile}", f"{profile}.{method}"):
+    for scope in ("", profile, *(f"{profile}.{name}" for name in names)):
         for key, value in keys.items():
             prefix, _, name = key.rpartition(".")
             if prefix == scope:

@@ -31,6 +31,7 @@ class Record:
     """How a site was read. Rows are known by their position in `Site.cases`."""
 
     rule: SplitRule = SplitRule()
+    rule_chosen: tuple[bool, bool] = (False, False)  # its seed, its test share
     given: tuple[str, ...] = ()  # the split column; empty without one
     twins: tuple[Twin, ...] = ()  # of all the sites checked together
     faults: tuple[tuple[int, str, str], ...] = ()  # position, kind, message
@@ -111,9 +112,10 @@ def _read(source: Source) -> "Site":
     for file, count in Counter(cases["file"][dropped]).items():
         log.info(f"{file}: the label map drops {count} of its cases.")
     cases = cases.assign(label=classes)[~dropped].reset_index(drop=True)
-    names = _names(source)
+    names, chosen = _names(source), (description.split_seed, description.test_share)
     record = Record(
-        rule=SplitRule(description.split_seed, description.test_share),
+        rule=SplitRule().changed(*chosen, None, None),
+        rule_chosen=(chosen[0] is not None, chosen[1] is not None),
         given=tuple(cases["given"]) if (cases["given"] != "").any() else (),
         faults=tuple(
             (position, kind, message)

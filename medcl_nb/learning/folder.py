@@ -22,7 +22,7 @@ from ..data.errors import InputError
 from ..data.files import read_json, replacing, write_json
 from .model import LearnedSite, Model, build, fill
 from ..methods.contract import Method, learned_state
-from ..methods.registry import METHODS, Recipe, make_recipe
+from ..methods.registry import BUILT_IN, Recipe, find_method, make_recipe
 from ..models.backbone import Backbone
 
 # %% ../../nbs/6_learning/02_folder.ipynb #53f19f56
@@ -82,7 +82,7 @@ def _read_file(folder: Path, name: str) -> dict[str, Tensor]:
 def describe(model: Model) -> dict[str, Any]:
     """All of `model.json` but the names of the files."""
     recipe, backbone = model.recipe, model.method.backbone
-    description = {
+    description: dict[str, Any] = {
         "format": FORMAT,
         "method": recipe.name,
         "profile": recipe.profile,
@@ -97,6 +97,12 @@ def describe(model: Model) -> dict[str, Any]:
         },
         "sites": [asdict(site) for site in model.sites],
     }
+    if encoder := getattr(model.method, "text_encoder", None):
+        description["text_backbone"] = {
+            "id": encoder.name,
+            "weight_hash": encoder.weight_hash,
+        }
+        description["settings"]["text_backbone"] = encoder.name
     return dict(json.loads(json.dumps(description)))
 
 
@@ -160,13 +166,13 @@ def _recipe(
     changes: Mapping[str, Any],
 ) -> Recipe:
     name = manifest["method"]
-    if method is None and name not in METHODS:
+    if method is None and name not in BUILT_IN:
         raise InputError(
             f"{folder} was learned with {name!r}, which is not built in. Name its "
             "class: "
             "--method module:Class, or Learner.load(path, method=Class)."
         )
-    given = make_recipe(method or name, manifest["profile"], {}).name
+    given = find_method(method or name)[0]
     if given != name:
         raise InputError(f"{folder} was learned with the method {name}, not {given}.")
     return make_recipe(
@@ -227,6 +233,13 @@ def read_model(
     model = _filled(
         folder, replace(build(recipe, backbone, sites), exported=exported), files
     )
+    if learned := manifest.get("text_backbone"):
+        now = describe(model)["text_backbone"]
+        if now["weight_hash"] != learned["weight_hash"]:
+            raise InputError(
+                f"The weights of {now['id']} are not those that {folder} was learned "
+                f"on ({learned['id']}). Pass those as --text-backbone."
+            )
     if not (earlier and private):
         return model, None
     return model, _filled(folder, build(recipe, backbone, sites[:-1]), earlier)

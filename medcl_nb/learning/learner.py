@@ -25,10 +25,17 @@ from ..data.inputs import list_inputs
 from ..data.settings import make_settings
 from .checkpoint import claimed, unfinished
 from .folder import describe, read_manifest, read_model, write_model
-from .model import Model, build, can_forget, without
+from .model import Model, build, can_forget, rollback_copy, without
 from .prediction import predict_inputs
 from .runs import evaluate_sites, run_sites, sites_job
-from .stage import admit, job_of, learn_site, loader_for, open_for
+from medcl_nb.learning.stage import (
+    admit,
+    fields_job,
+    job_of,
+    learn_site,
+    loader_for,
+    open_for,
+)
 from ..methods.contract import Method
 from ..methods.registry import make_recipe
 from ..models.backbone import Backbone
@@ -122,15 +129,17 @@ class Learner:
         method: str | type[Method] | None = None,
         *,
         backbone: PathLike | None = None,
+        text_backbone: PathLike | None = None,
         profile: str | None = None,
         cache: PathLike | None = None,
         set: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Self:
-        """Open a model folder. `backbone` says where its weights are now."""
+        """Open a model folder. The backbones say where their weights are now."""
         folder = Path(path)
         manifest = read_manifest(folder)
-        moved = {} if backbone is None else {"backbone": os.fspath(backbone)}
+        places = {"backbone": backbone, "text_backbone": text_backbone}
+        moved = {key: os.fspath(place) for key, place in places.items() if place}
         learner = cls.__new__(cls)
         learner._hold(*read_model(folder, manifest, method, moved), cache)
         learner._seen[folder.resolve()] = manifest
@@ -179,7 +188,7 @@ class Learner:
                 learned = learn_site(
                     model, opened, cache, folder and unfinished(folder)
                 )
-            self._previous = model if model.sites and not can_forget(model) else None
+            self._previous = rollback_copy(model)
             self._model = learned
             if folder is not None:
                 self.save(folder)
@@ -231,6 +240,7 @@ class Learner:
         job = (
             job_of(model)
             | sites_job(opened)
+            | fields_job(model, opened)
             | {"--all": all, "the command": "evaluate"}
         )
         with (
@@ -247,6 +257,7 @@ class Learner:
         inputs: Any,
         out: PathLike | None = None,
         *,
+        site: str | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
         **table_options: Any,
@@ -255,9 +266,13 @@ class Learner:
         model = self._ready(precision=precision, batch_size=batch_size)
         if out is not None:
             _refuse_other_file(Path(out))
-        listed = list_inputs(inputs, **table_options)
+        if site is not None and site not in self.sites:
+            raise InputError(
+                f"The model has no site {site!r}. {choices(site, self.sites)}"
+            )
+        listed = list_inputs(inputs, model.method.text_columns, **table_options)
         with self._named_cache() as cache:
-            table = predict_inputs(model, loader_for(model, cache), listed)
+            table = predict_inputs(model, loader_for(model, cache), listed, site)
         if out is not None:
             write_csv(out, table)
         return table

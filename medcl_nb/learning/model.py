@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['fingerprint', 'seeded', 'LearnedSite', 'digests', 'stages_of', 'spell_as', 'refuse_misspellings', 'Model', 'grow',
-           'build', 'fill', 'can_forget', 'without']
+           'build', 'fill', 'can_forget', 'rollback_copy', 'without']
 
 # %% ../../nbs/6_learning/01_model.ipynb #33bab9c7
 import hashlib
@@ -146,6 +146,11 @@ def fill(method: Method, values: Mapping[str, torch.Tensor]) -> None:
 def can_forget(model: Model) -> bool:
     """Whether the method can take a site out exactly."""
     return type(model.method).inherit is not Method.inherit
+
+
+def rollback_copy(model: Model) -> Model | None:
+    """`model`, if undoing the next site will need it."""
+    return model if model.sites and not can_forget(model) else None
 
 
 def without(model: Model, position: int) -> Model:

@@ -111,7 +111,7 @@ def _costs(lesson: Lesson) -> tuple[float, float]:
     share = settings.patch_share if isinstance(phase, Fit) else 1
     with seeded("count"), method.backbone.running("fp32", share):
         with torch.no_grad():
-            inference = count_gmacs(lambda: method.eval()(batch.images))
+            inference = count_gmacs(lambda: method.eval().logits(batch))
             if isinstance(phase, Sweep):
                 step = count_gmacs(lambda: phase.statistics(batch))
         if isinstance(phase, Fit):
@@ -163,7 +163,7 @@ def _validation_loss(lesson: Lesson) -> float:
     method, total = lesson.method.eval(), 0.0
     with method.backbone.running(lesson.settings.precision, cache=lesson.loader.cache):
         for batch in lesson.loader.batches(lesson.valid, lesson.settings.batch_size):
-            logits = method(batch.images).float()
+            logits = method.logits(batch).float()
             total += nn.functional.cross_entropy(
                 logits, batch.labels, reduction="sum"
             ).item()
@@ -206,16 +206,15 @@ def _fit(lesson: Lesson, phase: Fit, cost: float) -> None:
     step, optimizer = prepare(lesson, phase)
     rates = [group["lr"] for group in optimizer.param_groups]
     best = lesson.resumed.get("best", {})
+    checked = len(lesson.valid) if phase.stops_early else 0
     while at.done < settings.epochs and at.done - at.best_epoch < settings.patience:
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * (1 + math.cos(math.pi * at.done / settings.epochs)) / 2
         at.losses.append(train_epoch(lesson, step.train(), optimizer))
-        if len(lesson.valid):
+        if checked:
             at.valid_losses.append(_validation_loss(lesson))
         at.done += 1
-        at.total_gmacs += cost * len(lesson.train) + at.inference_gmacs * len(
-            lesson.valid
-        )
+        at.total_gmacs += cost * len(lesson.train) + at.inference_gmacs * checked
         latest = [at.losses[-1], *at.valid_losses[-1:]]
         if not all(map(math.isfinite, latest)):
             lesson.checkpoint.drop()
@@ -234,7 +233,8 @@ def _fit(lesson: Lesson, phase: Fit, cost: float) -> None:
 # %% ../../nbs/6_learning/04_phases.ipynb #47301394
 @torch.no_grad()
 def _sweep(lesson: Lesson, phase: Sweep, cost: float) -> None:
-    at, loader, count = lesson.progress, lesson.loader, len(lesson.train)
+    cases = lesson.valid if phase.held_out else lesson.train
+    at, loader, count = lesson.progress, lesson.loader, len(cases)
     backbone = lesson.method.eval().backbone
     totals = {
         name: sums.to(loader.device)
@@ -243,7 +243,7 @@ def _sweep(lesson: Lesson, phase: Sweep, cost: float) -> None:
     saved = time.monotonic()
     with progress(count, lesson.name, at.done) as bar:
         for batch in loader.batches(
-            lesson.train, lesson.settings.batch_size, range(at.done, count)
+            cases, lesson.settings.batch_size, range(at.done, count)
         ):
             with (
                 seeded(lesson.settings.seed, lesson.number, at.phase, at.done),

@@ -16,9 +16,9 @@ from ..data.files import locked, read_csv, write_csv
 from ..data.sites import Site
 from .checkpoint import claimed, unfinished
 from .folder import read_manifest, read_model, write_model
-from .model import Model, can_forget, digests, fingerprint, spell_as
+from .model import Model, digests, fingerprint, rollback_copy, spell_as
 from .prediction import results_of, stage_predictions
-from .stage import job_of, learn_site, loader_for
+from .stage import fields_job, job_of, learn_site, loader_for, place
 from ..scoring.results import Results
 
 # %% ../../nbs/6_learning/07_runs.ipynb #4ab50662
@@ -45,7 +45,8 @@ def run_sites(
     """Learn admitted `sites` from scratch: results, last model, the one before."""
     _need_cases(sites)
     model, previous, folder = start, None, out / "model"
-    with claimed(out, job_of(start) | sites_job(sites)), locked(folder):
+    job = job_of(start) | sites_job(sites) | fields_job(start, sites)
+    with claimed(out, job), locked(folder):
         if (folder / "model.json").exists():
             name = {"backbone": start.recipe.settings.backbone}
             model, previous = read_model(
@@ -63,7 +64,7 @@ def run_sites(
             )
         for stage, (site, file) in enumerate(zip(sites, files, strict=True), 1):
             if stage > len(model.sites):
-                previous = model if model.sites and not can_forget(model) else None
+                previous = rollback_copy(model)
                 model = learn_site(model, site, cache, unfinished(folder))
                 write_model(folder, model, previous)
             if not file.exists():
@@ -72,7 +73,7 @@ def run_sites(
                     file,
                     stage_predictions(model, loader_for(model, cache), sites, stage),
                 )
-        loader_for(model, cache)
+        place(model)
         results = results_of(model, sites, [read_csv(file) for file in files], "run")
         results.save(out)
     return results, model, previous

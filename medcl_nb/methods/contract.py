@@ -35,6 +35,7 @@ class Fit:
     loss: Callable[[Batch], Tensor]
     optimizer: Callable[[float, float], torch.optim.Optimizer] | None = None
     """Makes the optimiser from the run's `lr` and `weight_decay`. Default: AdamW."""
+    stops_early: bool = True
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Sweep:
 
     statistics: Callable[[Batch], Mapping[str, Tensor]]
     finish: Callable[[dict[str, Tensor]], None]
+    held_out: bool = False
+    """Go over the validation cases instead. Without any, the totals are empty."""
 
 # %% ../../nbs/5_methods/01_contract.ipynb #1224ea6e
 KEEPS_IMAGES = (
@@ -60,6 +63,12 @@ class Method(nn.Module):
     """A method that stores images must say so, and keep them among `private`."""
     note: str = ""
     """Anything that a reader of this method's results must know."""
+    text_columns: tuple[str, ...] = ()
+    """The clinical fields that `logits` finds in a batch."""
+    unknown: bool = False
+    """Whether there is one more logit, last, for none of the classes."""
+    family: ClassVar[str] = ""
+    """A name under which `settings.ini` holds defaults for several methods."""
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
@@ -72,6 +81,19 @@ class Method(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Logits `(images, classes)`. No site is named."""
         raise NotImplementedError
+
+    def logits(self, batch: Batch) -> Tensor:
+        """Optional: logits that use the batch's `fields` or `task` too."""
+        logits: Tensor = self(batch.images)
+        return logits
+
+    def doubt_limit(self, task: int) -> float | None:
+        """Optional: the p(unknown) from which a case is referred."""
+        return None
+
+    def refusal(self) -> str:
+        """Optional: why this model cannot learn a site by itself."""
+        return ""
 
     def phases(self) -> Sequence[Fit | Sweep]:
         """How to learn the site that `grow` last made room for."""
@@ -86,13 +108,13 @@ class Method(nn.Module):
 
     def cross_entropy(self, batch: Batch) -> Tensor:
         """The usual loss."""
-        return nn.functional.cross_entropy(self(batch.images), batch.labels)
+        return nn.functional.cross_entropy(self.logits(batch), batch.labels)
 
 
 def learned_state(method: Method) -> dict[str, Tensor]:
-    """The method's parameters and buffers, without the backbone's."""
-    state = method.state_dict()
-    return {name: state[name] for name in state if not name.startswith("backbone.")}
+    """The method's parameters and buffers, without the frozen encoders'."""
+    state, frozen = method.state_dict(), ("backbone.", "text_encoder.")
+    return {name: state[name] for name in state if not name.startswith(frozen)}
 
 # %% ../../nbs/5_methods/01_contract.ipynb #bb94e9c4
 def toy_batch(labels: Sequence[int], seed: int = 0) -> Batch:

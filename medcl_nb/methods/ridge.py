@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch
+from ..data.fields import Fields, field_features
 from ..data.settings import require
 from .contract import Method, Stage, Sweep
 from ..models.backbone import Backbone
@@ -41,14 +42,17 @@ class Ridge(Method):
 
     private = ("sites",)
     weights: Tensor
+    alone: Tensor  # the weights for an image without fields, and for the reverse
 
     def __init__(
         self,
         backbone: Backbone,
         blocks: tuple[int, ...] | None = None,  # whose CLS is read, counted from 0
         balance: float = 0.5,  # 0: classes as common as in training; 1: equally common
+        text_columns: tuple[str, ...] | None = None,
     ) -> None:
         super().__init__(backbone)
+        self.text_columns = tuple(name.strip() for name in text_columns or ())
         depth = len(backbone.blocks)
         quarters = [math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)]
         self.read, self.balance = sorted(set(blocks or quarters)), balance
@@ -60,9 +64,11 @@ class Ridge(Method):
         )
         require(0 <= balance <= 1, "balance", balance, "0 to 1")
         self.sites: Any = nn.ModuleList()
-        self.register_buffer(
-            "weights", torch.zeros(len(self.read) * backbone.width + 1, 0).double()
+        self.fields = (
+            field_features([], self.text_columns).shape[1] if text_columns else 0
         )
+        width = len(self.read) * backbone.width + self.fields + 1
+        self.register_buffer("weights", torch.zeros(width, 0).double())
 
     def _tokens(self, images: Tensor) -> Tensor:
         tokens, found = self.backbone.embed(images), []
@@ -74,20 +80,35 @@ class Ridge(Method):
                 found.append(self.backbone.norm(tokens[:, 0]))
         return torch.cat(found, dim=1)
 
-    def features(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         """`(images, features + 1)` in float64; the last is the constant 1."""
         tokens = self.backbone.frozen(images, f"cls {self.read}", self._tokens)
+        if self.fields:
+            numbers = field_features(fields or [{}] * len(images), self.text_columns)
+            tokens = torch.cat([tokens, torch.from_numpy(numbers).to(images.device)], 1)
         return nn.functional.pad(tokens.double(), (0, 1), value=1)
 
     def grow(self, stage: Stage) -> None:
         self.sites.append(_SiteSums(len(self.weights), stage))
         self.weights = self.weights.new_zeros(len(self.weights), len(stage.classes))
+        if self.fields:
+            self.register_buffer("alone", torch.stack([self.weights] * 2))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.features(images) @ self.weights
+        return self.features(images) @ (self.alone[0] if self.fields else self.weights)
+
+    def logits(self, batch: Batch) -> Tensor:
+        if not (self.fields and batch.fields):
+            return self.forward(batch.images)
+        features = self.features(batch.images, batch.fields)
+        filled = torch.tensor(list(map(bool, batch.fields)), device=features.device)
+        logits, alone = features @ self.weights, features @ self.alone
+        if batch.pictured is not None:
+            logits = torch.where(batch.pictured[:, None], logits, alone[1])
+        return torch.where(filled[:, None], logits, alone[0])
 
     def statistics(self, batch: Batch) -> dict[str, Tensor]:
-        features = self.features(batch.images)
+        features = self.features(batch.images, batch.fields)
         labels = nn.functional.one_hot(batch.labels, self.weights.shape[1]).double()
         return {"gram": features.T @ features, "cross": features.T @ labels}
 
@@ -101,9 +122,23 @@ class Ridge(Method):
         cross = torch.zeros_like(self.weights)
         for site in self.sites:
             cross[:, site.columns] += site.cross
+        self.solve(sum(site.gram for site in self.sites), cross)
+
+    def solve(self, triangle: Tensor, cross: Tensor) -> None:
+        """Set the weights from the pooled sums."""
         gram = cross.new_zeros(len(cross), len(cross))
-        gram[_upper(gram)] = sum(site.gram for site in self.sites)
-        self.weights = fit_classifier(gram + gram.triu(1).T, cross, self.balance)
+        gram[_upper(gram)] = triangle
+        gram = gram + gram.triu(1).T
+        self.weights = fit_classifier(gram, cross, self.balance, self.fields)
+        if self.fields:
+            first = len(gram) - self.fields - 1
+            self.alone = self.weights.new_zeros(2, *self.weights.shape)
+            for weights, rows, fields in (
+                (self.alone[0], [*range(first), -1], 0),
+                (self.alone[1], [*range(first, len(gram))], self.fields),
+            ):
+                part = gram[rows][:, rows]
+                weights[rows] = fit_classifier(part, cross[rows], self.balance, fields)
 
     def phases(self) -> list[Sweep]:
         return [Sweep(self.statistics, self.finish)]

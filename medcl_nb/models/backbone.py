@@ -114,6 +114,10 @@ class Backbone(nn.Module):
         tokens: Tensor = self.first_norm(
             self.embeddings(images, **self._embed_options)
         ).float()
+        return self.thin(tokens)
+
+    def thin(self, tokens: Tensor) -> Tensor:
+        """In training, keep a random `patch_share` of the patches."""
         if self._patch_share == 1 or not torch.is_grad_enabled():
             return tokens
         first = tokens.shape[1] - self.patches
@@ -159,18 +163,30 @@ class Backbone(nn.Module):
         """`compute(images)`, which depends on the backbone and `recipe` alone."""
         if self._cache is None:
             return compute(images).float()
-        bf16 = torch.is_autocast_enabled(images.device.type)
+        contents = [image.numpy().tobytes() for image in images.cpu()]
+        return self.remembered(contents, recipe, lambda new: compute(images[new]))
+
+    @torch.no_grad()
+    def remembered(
+        self,
+        contents: Sequence[bytes],
+        recipe: str,
+        compute: Callable[[list[int]], Tensor],
+    ) -> Tensor:
+        """A row for each of `contents`; `compute` gives those that no cache holds."""
+        if self._cache is None:
+            return compute(list(range(len(contents)))).float()
+        device = self.norm.weight.device
+        bf16 = torch.is_autocast_enabled(device.type)
         scope = f"{recipe} {self.weight_hash} {bf16=}"
-        keys = [cache_key(scope, image.numpy().tobytes()) for image in images.cpu()]
+        keys = [cache_key(scope, content) for content in contents]
         rows = [self._cache.get(key) or b"" for key in keys]
         if new := [number for number, row in enumerate(rows) if not row]:
-            for number, row in zip(
-                new, compute(images[new]).float().cpu(), strict=True
-            ):
+            for number, row in zip(new, compute(new).float().cpu(), strict=True):
                 rows[number] = row.numpy().tobytes()
                 self._cache.put(keys[number], rows[number])
         joined = torch.frombuffer(bytearray().join(rows), dtype=torch.float32)
-        return joined.view(len(images), -1).to(images.device)
+        return joined.view(len(contents), -1).to(device)
 
     @contextmanager
     def running(

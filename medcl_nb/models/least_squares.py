@@ -36,24 +36,31 @@ class RidgePath:
         return count * self.residual(penalty) / left**2 if left >= 1 else torch.inf
 
 # %% ../../nbs/3_models/06_least_squares.ipynb #f5550752
-def fit_classifier(gram: Tensor, cross: Tensor, balance: float) -> Tensor:
-    """Weights `(features + 1, classes)` that give logits; the last row is the bias."""
+def fit_classifier(
+    gram: Tensor, cross: Tensor, balance: float, fields: int = 0
+) -> Tensor:
+    """Weights `(features + 1, classes)` that give logits; the last row is the bias.
+
+    The last `fields` features are clinical fields, whose emphasis GCV chooses too.
+    """
     count = float(gram[-1, -1])
     mean, shares = gram[-1, :-1] / count, cross[-1] / count
     scatter = gram[:-1, :-1] - count * mean.outer(mean)
     spread = (scatter.diagonal().clamp(min=0) / count).sqrt()
     scale = torch.where(spread > 1e-5 * (1 + mean.abs()), 1 / spread, 0)  # 0: constant
-    path = RidgePath(
-        scatter * scale.outer(scale),
-        (cross[:-1] - count * mean.outer(shares)) * scale[:, None],
-        count * float(1 - shares.square().sum()),
-    )
-    penalties = [count * 10 ** (step / 2) for step in range(4, -4, -1)]
-    error, penalty = min(
-        ((path.gcv(penalty, count, 1), penalty) for penalty in penalties),
-        key=lambda pair: pair[0],
-    )
+    is_field = torch.arange(len(scale), device=gram.device) >= len(scale) - fields
+    scale = torch.where(is_field, scale.clamp(max=3), scale)  # a rare word stays small
+    centred = cross[:-1] - count * mean.outer(shares)
+    squares, fits = count * float(1 - shares.square().sum()), []
+    for emphasis in (2, 4, 8, 16) if 0 < fields < len(scale) else (1,):
+        scaled = torch.where(is_field, scale * emphasis, scale)
+        path = RidgePath(
+            scatter * scaled.outer(scaled), centred * scaled[:, None], squares
+        )
+        for penalty in (count * 10 ** (step / 2) for step in range(4, -4, -1)):
+            weights = path.weights(penalty) * scaled[:, None]
+            fits.append((path.gcv(penalty, count, 1), weights))
+    error, weights = min(fits, key=lambda pair: pair[0])
     temperature = 2 * min(max(error, 1e-3), 1) / len(shares)  # bounded for tiny sites
-    weights = path.weights(penalty) * scale[:, None]
     bias = (shares - mean @ weights) / temperature - balance * shares.log()
     return torch.cat([weights / temperature, bias[None]])
