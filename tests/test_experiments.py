@@ -1,0 +1,66 @@
+"""Every experiment notebook runs through papermill, on a tiny model."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import papermill
+import pytest
+from PIL import Image
+
+from medcl_nb import experiment
+from medcl_nb.apps.workbench import Arm, Workbench
+from medcl_nb.data.phantoms import write_phantom_sites
+
+NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
+FEW = {
+    "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
+    "benchmark": {"methods": "uniprompt,os-prompt"},
+}
+WRITES = {
+    "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
+    "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
+    "prompts": {"spread.csv": 6, "similarity.csv": 4},
+}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """Two small sites and one folder of runs, so that nothing is trained twice."""
+    folder = tmp_path_factory.mktemp("experiments")
+    sites = write_phantom_sites(folder, images=40, size=32)[:2]
+    return {"sites": sites, "runs": folder / "runs", "test_share": 0.3}
+
+
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
+    name, known = notebook.stem, papermill.inspect_notebook(str(notebook))
+    given = {"backbone": backbone, "pixels": 32, "epochs": 1} | FEW.get(name, {})
+    if "text_backbone" in known:
+        given["text_backbone"] = request.getfixturevalue("text_backbone")
+    if name in WRITES:
+        given |= shared
+    cells = json.loads(experiment(name, tmp_path, **given).read_text("utf-8"))["cells"]
+    assert any("data" in output for cell in cells for output in cell.get("outputs", []))
+    for file, rows in WRITES.get(name, {}).items():
+        assert len(pd.read_csv(tmp_path / file)) == rows
+    assert len(list(shared["runs"].glob("uniprompt/*"))) <= 2  # one has a frozen head
+
+
+def test_the_paper_profile_takes_small_batches_on_its_skin_downloads(tmp_path):
+    rows = [(f"HAM_{n}", f"ISIC_{n}", ("nv", "mel", "bcc")[n % 3]) for n in range(60)]
+    table = pd.DataFrame(rows, columns=["lesion_id", "image_id", "dx"])
+    table.to_csv(tmp_path / "HAM10000_metadata.csv", index=False)
+    for number, image in enumerate(table["image_id"]):
+        Image.effect_mandelbrot((32, 32), (-2, -1, number / 40, 1), 50).save(
+            tmp_path / f"{image}.jpg"
+        )
+
+    def batch(**options):
+        bench = Workbench([tmp_path], tmp_path / "runs", profile="paper", **options)
+        size = bench.recipe(Arm("uniprompt", "uniprompt")).settings.batch_size
+        return size, len(bench.sites[0].cases)
+
+    assert batch() == (16, 40)
+    assert batch(settings="batch_size=4") == (4, 40)
+    assert batch(labels="paper") == (64, 60)
