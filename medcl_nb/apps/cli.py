@@ -121,19 +121,36 @@ def _export(given: _Given) -> None:
     print(f"{given['out']} predicts, and cannot learn further. Keep it confidential.")
 
 
+def _calibrate(given: _Given) -> None:
+    folder = given["model"]
+    calibration = _load(given).calibrate(given.pop("site"), out=folder, **given)
+    print(calibration)
+
+
+def _tally(rows: Sequence[Any], file: str | Path, done: str) -> int:
+    failed = [row for row in rows if row["status"] != "ok"]
+    referred = sum(str(row["refer"]) == "True" for row in rows)
+    print(
+        f"{file}: {len(rows) - len(failed)} of {len(rows)} images {done}."
+        + f" {referred} referred to a physician." * bool(referred)
+    )
+    if failed:
+        log.warning(
+            f"{len(failed)} failed; each one's status says why. {failed[0]['image']}: "
+            f"{failed[0]['status']}"
+        )
+    return 3 if failed else 0
+
+
 def _predict(given: _Given) -> int:
     table = _load(given).predict(given.pop("input"), **given)
-    failed = table[table["status"] != "ok"]
-    print(
-        f"{given['out']}: {len(table) - len(failed)} of {len(table)} images classified."
-    )
-    if len(failed):
-        first = failed.iloc[0]
-        log.warning(
-            f"{len(failed)} failed; see the column status. {first['image']}: "
-            f"{first['status']}"
-        )
-    return 3 if len(failed) else 0
+    return _tally(table.to_dict("records"), given["out"], "classified")
+
+
+def _explain(given: _Given) -> int:
+    found = _load(given).explain(given.pop("input"), **given)
+    page = Path(given["out"], "explanations.html")
+    return _tally([one.answer for one in found], page, "explained")
 
 # %% ../../nbs/8_apps/06_cli.ipynb #4cd592f4
 def _experiment(given: _Given) -> None:
@@ -173,7 +190,9 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "run": _run,
     "learn": _learn,
     "evaluate": _evaluate,
+    "calibrate": _calibrate,
     "predict": _predict,
+    "explain": _explain,
     "rollback": _remove_site,
     "forget": _remove_site,
     "export": _export,

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..data.errors import InputError
-from ..methods.registry import METHODS
+from ..methods.registry import BUILT_IN
 
 # %% ../../nbs/8_apps/05_flags.ipynb #53cd4236
 _Flags = dict[str, dict[str, Any]]
@@ -55,8 +55,9 @@ SITE: _Flags = TABLE | {
     "allow_one_class": _flag("accept a site with a single class", bool),
 }
 MODEL: _Flags = {
-    "method": _flag(f"{', '.join(METHODS)}, or module:Class"),
+    "method": _flag(f"{', '.join(BUILT_IN)}, or module:Class"),
     "backbone": _flag("a DINOv2, ViT or CLIP: hub id or local folder"),
+    "text_backbone": _flag("the encoder of clinical text: hub id or local folder"),
 }
 CACHE: _Flags = {
     "cache": _flag(
@@ -74,6 +75,9 @@ LEARNER: _Flags = (
         "batch_size": _flag("images per step", int, metavar="N"),
         "limit": _flag("training images per site", int, metavar="N"),
         "seed": _flag("the seed of the training", int, metavar="N"),
+        "text_columns": _flag(
+            "the clinical columns that the model reads", metavar="A,B"
+        ),
         "set": _flag(
             "any other setting; may be repeated",
             _pair,
@@ -109,6 +113,13 @@ _PREDICTING = (
 _OUT: _Flags = {
     "out": _flag("the folder for the results", required=True, metavar="DIR")
 }
+_BY: _Flags = {"by": _flag("also score by these columns of the table", metavar="A,B")}
+_AT_SITE: _Flags = {
+    "site": _flag(
+        "whose calibration or federated head answers (the latest)", metavar="NAME"
+    )
+}
+_NAME: _Flags = {"name": _flag("the site's name (default: its folder's)")}
 _JSON: _Flags = {"json": _flag("print JSON", bool)}
 
 # %% ../../nbs/8_apps/05_flags.ipynb #c0c1a3cd
@@ -126,23 +137,47 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     "run": (
         "Learn sites in order and test on all after each. Resumes.",
         "site+",
-        _OUT | _LEARNING,
+        _OUT | _BY | _LEARNING,
     ),
     "learn": (
         "Create a model folder, or add a site to it. Resumes.",
         "model site",
-        {"name": _flag("the site's name (default: its folder's)")} | _LEARNING,
+        _NAME | _LEARNING,
     ),
     "evaluate": (
         "Score a model on each site's test split.",
         "model site+",
-        _OUT | {"all": _flag("score every case", bool)} | _PREDICTING | SITE,
+        _OUT | {"all": _flag("score every case", bool)} | _BY | _PREDICTING | SITE,
+    ),
+    "calibrate": (
+        "Set when a model refers a site's cases to a physician.",
+        "model site",
+        {
+            "risk": _flag(
+                "the share of each class that may be answered wrongly (0.1)",
+                float,
+                metavar="R",
+            )
+        }
+        | _NAME
+        | _PREDICTING
+        | SITE,
     ),
     "predict": (
         "Classify images, folders or the images of a table.",
         "model input+",
         {"out": _flag("the table to write", required=True, metavar="FILE.csv")}
+        | _AT_SITE
         | _PREDICTING
+        | TABLE,
+    ),
+    "explain": (
+        "Show the influence of each clinical field and image region.",
+        "model input+",
+        _OUT
+        | {"grid": _flag("cells along each side of the map (8)", int, metavar="N")}
+        | _AT_SITE
+        | {name: flag for name, flag in _PREDICTING.items() if name not in CACHE}
         | TABLE,
     ),
     "rollback": ("Undo the last site.", "model", MODEL),

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['fingerprint', 'seeded', 'LearnedSite', 'digests', 'stages_of', 'spell_as', 'refuse_misspellings', 'Model', 'grow',
-           'build', 'fill', 'can_forget', 'rollback_copy', 'without']
+           'build', 'fill', 'can_forget', 'rollback_copy', 'weights_digest', 'heir', 'without']
 
 # %% ../../nbs/6_learning/01_model.ipynb #33bab9c7
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -19,9 +19,11 @@ import torch
 
 from ..data.errors import InputError
 from ..data.labels import alike, class_key
-from ..methods.contract import Method, Stage
+from ..methods.contract import Method, Stage, learned_state
 from ..methods.registry import Recipe
 from ..models.backbone import Backbone
+from ..trust.foreign import Look
+from ..trust.promise import Calibration
 
 # %% ../../nbs/6_learning/01_model.ipynb #3ef0fbfa
 def fingerprint(content: Any) -> str:
@@ -107,6 +109,8 @@ class Model:
     method: Method
     sites: tuple[LearnedSite, ...] = ()
     exported: bool = False  # without its private part, so for prediction only
+    looks: Mapping[str, Look] = field(default_factory=dict)  # by site
+    calibrations: tuple[Calibration, ...] = ()  # the latest is last
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -153,6 +157,29 @@ def rollback_copy(model: Model) -> Model | None:
     return model if model.sites and not can_forget(model) else None
 
 
+def weights_digest(model: Model) -> str:
+    """A SHA-256 of all that a prediction reads. An export has the same."""
+    method = model.method
+    facts = model.classes, method.backbone.weight_hash
+    digest = hashlib.sha256(fingerprint(facts).encode())
+    for name, value in sorted(learned_state(method).items()):
+        if name.split(".")[0] not in method.private:
+            digest.update(name.encode())
+            digest.update(
+                value.cpu().flatten().contiguous().view(torch.uint8).numpy().data
+            )
+    return digest.hexdigest()
+
+
+def heir(model: Model, rest: Model, gone: str) -> Model:
+    """`rest`, with the looks and calibrations of `model` but those of site `gone`."""
+    return replace(
+        rest,
+        looks={name: look for name, look in model.looks.items() if name != gone},
+        calibrations=tuple(one for one in model.calibrations if one.site != gone),
+    )
+
+
 def without(model: Model, position: int) -> Model:
     """The model that never learning the site at `position` would have given."""
     kept = [number for number in range(len(model.sites)) if number != position]
@@ -160,4 +187,4 @@ def without(model: Model, position: int) -> Model:
         model.recipe, model.method.backbone, [model.sites[number] for number in kept]
     )
     rest.method.inherit(model.method, kept)
-    return rest
+    return heir(model, rest, model.sites[position].name)

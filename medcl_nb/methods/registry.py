@@ -105,10 +105,16 @@ class Recipe:
 
 
 def method_options(method: "type[Method]") -> dict[str, tuple[Any, Any]]:
-    """The type and default of each setting in the method's constructor."""
+    """The type and default of each setting in the method's constructor.
+
+    A constructor that takes `**more` has its base class's settings too.
+    """
     kinds = typing.get_type_hints(method.__init__)
-    options = {}
+    options: dict[str, tuple[Any, Any]] = {}
     for option in list(inspect.signature(method.__init__).parameters.values())[2:]:
+        if option.kind is option.VAR_KEYWORD:
+            owners = [base for base in method.__mro__ if "__init__" in vars(base)]
+            return method_options(owners[1]) | options
         if option.default is option.empty or option.name in Settings.__annotations__:
             raise InputError(
                 f"{method.__name__}: the argument {option.name} needs a default, "
