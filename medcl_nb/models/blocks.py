@@ -127,6 +127,8 @@ class Block(nn.Module):
         only: int | None = None,
     ) -> Tensor:
         normed = self.norm1(tokens)
+        if torch.is_autocast_enabled(tokens.device.type):
+            normed = normed.bfloat16()  # once, for the three products
         keys, values = self.key(normed), self.value(normed)
         if prefix is not None:
             extra_keys, extra_values = prefix.to(keys.dtype).chunk(2, dim=1)
@@ -138,9 +140,7 @@ class Block(nn.Module):
             part.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for part in (self.query(normed), keys, values)
         )
-        attended = scaled_dot_product_attention(
-            queries, keys, values, is_causal=self.causal
-        )
+        attended = _attend(queries, keys, values, self.causal)
         tokens = _add(
             tokens, self.merge(attended.transpose(1, 2).flatten(2)), self.scale1
         )
@@ -150,6 +150,16 @@ class Block(nn.Module):
             hidden = hidden * self.gate(normed)
         output = _add(tokens, self.narrow(hidden), self.scale2)
         return output if adapter is None else output + adapter(tokens)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, causal: bool) -> Tensor:
+    if causal or queries.dtype != torch.bfloat16 or queries.device.type != "cpu":
+        return scaled_dot_product_attention(queries, keys, values, is_causal=causal)
+    # In bf16 on a CPU, the fused kernel is slower than its own definition.
+    attended: Tensor = (queries * queries.shape[-1] ** -0.5 @ keys.mT).softmax(
+        -1
+    ) @ values
+    return attended
 
 
 def _part(module: Any, *names: str) -> Any:
