@@ -30,11 +30,12 @@ def patient_keys(cases: pd.DataFrame) -> "pd.Series[str]":
 class Bootstrap:
     """Seeded draws of the patients in `cases` (columns: site, image, patient)."""
 
-    def __init__(self, cases: pd.DataFrame, seed: int = 0) -> None:
-        self.seed = seed
+    def __init__(self, cases: pd.DataFrame, seed: int = 0, joint: bool = False) -> None:
+        self.seed, self.joint = seed, joint
+        sites = np.full(len(cases), "") if joint else cases["site"].to_numpy()
         self.patients = {
             str(site): pd.Index(keys.unique()).sort_values()
-            for site, keys in patient_keys(cases).groupby(cases["site"].to_numpy())
+            for site, keys in patient_keys(cases).groupby(sites)
         }
 
     def totals(
@@ -46,6 +47,7 @@ class Bootstrap:
         """
         if cases.empty:
             return np.zeros((1 + _DRAWS, size))
+        site = "" if self.joint else site
         patients = self.patients[site]
         name = zlib.crc32(site.encode(errors="replace"))
         random = np.random.default_rng([self.seed, name])
