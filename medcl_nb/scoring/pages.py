@@ -27,6 +27,7 @@ def _signed(change: float) -> str:
 
 _FORMATS: dict[str, Any] = {
     "percent": _or_dash(lambda share: f"{share:.1%}"),
+    "fraction": _or_dash(lambda share: f"{share:.3f}"),
     "points": _or_dash(_signed),
     "size": _or_dash(lambda change: f"{abs(100 * change):.1f}"),
     "amount": _or_dash(

@@ -9,6 +9,7 @@ __all__ = ['report']
 from collections.abc import Mapping
 from typing import Any
 
+from .breakdown import referral_counts
 from .continual import average_accuracy, cara
 from .intervals import percentile_interval
 from .pages import render
@@ -54,6 +55,12 @@ score
 {{ bwt.value | points }}
 {% endif %}
  percentage points (95% interval of the change: {{ bwt | span("points") }}).</li>
+{% endif %}
+{% if judged.images %}
+<li>It <b>referred {{ (judged.referred / judged.images) | percent }}</b> of
+{{ "the" if judged.images == pooled.images else judged.images }} cases to a physician,
+and answered {{ (judged.missed / judged.images) | percent }} of them wrongly without
+referral. Every other score counts its best guess for a referred case.</li>
 {% endif %}
 {% if tasks and info.get("bytes") is known %}
 <li>Centres and server exchanged <b>{{ info.bytes | filesizeformat }}</b>.</li>
@@ -177,6 +184,8 @@ _FINDINGS = """
 {{ by_class(pooled) }}
 {% endif %}
 
+{{ trust | safe }}
+
 {% if curves %}
 <h2>Learning and forgetting</h2>
 <p>Stage 1 learned site 1, stage 2 learned site 2, and so on. Read along a row to follow
@@ -287,8 +296,8 @@ def _federation(scores: Scores, tasks: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def report(scores: Scores, info: Mapping[str, Any]) -> str:
-    """The self-contained HTML page on one run, evaluation or federation."""
+def report(scores: Scores, info: Mapping[str, Any], trust: str = "") -> str:
+    """The self-contained HTML page on a model; `trust` is its `trust_section`."""
     values: dict[str, Any] = {"curves": None, "tasks": None, "unit": "site"}
     values["title"] = "Training report" if scores.in_turn else "Evaluation report"
     values["shown"] = {}
@@ -322,5 +331,7 @@ def report(scores: Scores, info: Mapping[str, Any]) -> str:
         worst=worst,
         worst_class=worst_class,
         gaps=_gaps(scores),
+        judged=referral_counts(scores.final).sum(),
+        trust=trust,
         **values,
     )

@@ -8,6 +8,7 @@ __all__ = ['Results']
 # %% ../../nbs/2_scoring/12_results.ipynb #bacc4129
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,8 @@ from medcl_nb.data.files import (
     write_json,
     write_text,
 )
-from .continual import Floats, cara
+from .breakdown import auroc_draws, group_table
+from .continual import Floats, cara, known_mean
 from .intervals import Bootstrap
 from .pages import render
 from .report import report
@@ -39,7 +41,7 @@ _ESTIMATED = ("avg_acc", "faa", "faf", "bwt", "avg_forgetting", "worst_recall")
 _DERIVED = (
     *("accuracy", "f1", "majority", *_ESTIMATED),
     *("worst_class", "ece", "ece_floor", "cara", "intervals"),
-    *("fa", "fece", "fece_renormalised", "by_task"),
+    *("fa", "fece", "fece_renormalised", "by_task", "auroc", "by_group"),
 )
 _KINDS = ["run", "evaluation", "federation"]
 _COSTS = ("gmacs", "inference_gmacs", "total_gmacs", "seconds")
@@ -234,6 +236,21 @@ class Results:
             self.fece = _plain(self.by_task["ece"].mean())
             self.fece_renormalised = _plain(self.by_task["ece_renormalised"].mean())
 
+    @cached_property
+    def _areas(self) -> Floats:
+        return auroc_draws(self._scores)
+
+    @property
+    def auroc(self) -> float | None:
+        """The last stage's AUROC, averaged over each site's classes and the sites."""
+        area = float(known_mean(self._areas[0]))
+        return None if math.isnan(area) else area
+
+    @cached_property
+    def by_group(self) -> pd.DataFrame:
+        """The last stage's scores for each group of the columns named with `by`."""
+        return group_table(self._scores)
+
     def plot(self) -> "Figure":
         """The stage-by-site matrix and forgetting curves, or accuracy by site."""
         from medcl_nb.scoring.plots import overview
@@ -242,11 +259,14 @@ class Results:
 
     def save(self, folder: PathLike) -> None:
         """Write predictions.csv, report.html and, last, results.json."""
+        from medcl_nb.scoring.trust_report import trust_section
+
+        trust = trust_section(self._scores, self._areas, self.by_group)
         content = {"format": _FORMAT, **self.info}
         content |= {name: getattr(self, name) for name in _DERIVED}
         content["extra_columns"] = _extra_columns(self.predictions, self.classes)
         write_csv(Path(folder) / "predictions.csv", self.predictions)
-        write_text(Path(folder) / "report.html", report(self._scores, self.info))
+        write_text(Path(folder) / "report.html", report(self._scores, self.info, trust))
         write_json(Path(folder) / "results.json", _plain(content))
 
     @classmethod

@@ -187,7 +187,8 @@ class Scores:
         bootstrap: Bootstrap | None = None,
     ) -> None:
         self.sites, self.classes, self.in_turn = list(sites), list(classes), in_turn
-        bootstrap, index = bootstrap or Bootstrap(table), pd.Index(self.classes)
+        self.bootstrap = bootstrap = bootstrap or Bootstrap(table)
+        index = pd.Index(self.classes)
         stages, rows = len(sites) if in_turn else 1, table.groupby("site").indices
         self.panels: list[Panel] = []
         accuracies, f1s = [], []
