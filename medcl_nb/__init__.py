@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .data.check import check
     from .data.errors import InputError
     from .data.sites import Site
+    from .federated.simulation import federate
     from .learning.check_method import check_method
     from .learning.compare import compare
     from .learning.learner import Learner
@@ -44,6 +45,7 @@ __all__ = [
     "compare",
     "demo",
     "experiment",
+    "federate",
 ]
 
 _HOMES = {
@@ -64,6 +66,7 @@ _HOMES = {
     "compare": "learning.compare",
     "demo": "apps.demo",
     "experiment": "apps.experiments",
+    "federate": "federated.simulation",
 }
 
 

@@ -32,9 +32,26 @@ def _load(given: _Given) -> "Learner":
     return medcl_nb.Learner.load(given.pop("model"), **_take(given, MODEL | CACHE))
 
 
+def _federation_summary(results: "Results", tasks: Any, out: str) -> None:
+    synthetic = ", synthetic data" * results.synthetic
+    shown = tasks[["centre", "site", "images", "accuracy", "majority", "ece"]]
+    print(
+        f"{results.method}, profile {results.profile}{synthetic}. By task:",
+        shown.to_string(index=False, float_format="{:.2f}".format, na_rep="-"),
+        f"FA {results.fa:.3f}, FECE {results.fece:.3f}, {results.bytes:,} bytes sent",
+        "Models: "
+        f"{', '.join(str(Path(out, name)) for name in tasks['centre'].unique())}",
+        f"Report: {Path(out) / 'report.html'}",
+        sep="\n",
+    )
+
+
 def _summary(results: "Results", out: str) -> None:
     import pandas as pd
 
+    if results.by_task is not None:
+        _federation_summary(results, results.by_task, out)
+        return
     stages = (
         [f"after {site}" for site in results.sites]
         if results.kind == "run"
@@ -79,6 +96,10 @@ def _check(given: _Given) -> int:
 def _run(given: _Given) -> None:
     learner = medcl_nb.Learner(**_take(given, LEARNER))
     _summary(learner.run(given.pop("site"), **given), given["out"])
+
+
+def _federate(given: _Given) -> None:
+    _summary(medcl_nb.federate(**given), given["out"])
 
 
 def _evaluate(given: _Given) -> None:
@@ -197,6 +218,7 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "forget": _remove_site,
     "export": _export,
     "compare": _compare,
+    "federate": _federate,
     "experiment": _experiment,
     "bench": _bench,
 }

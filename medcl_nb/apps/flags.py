@@ -127,7 +127,11 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     "demo": (
         "Learn three synthetic sites with UniPrompt-CL.",
         "",
-        {"out": _flag("default: medcl-demo", metavar="DIR")} | LEARNER,
+        {
+            "out": _flag("default: medcl-demo", metavar="DIR"),
+            "federated": _flag("two centres learn with Powderless instead", bool),
+        }
+        | LEARNER,
     ),
     "check": (
         "Read everything, train nothing, and list every problem.",
@@ -200,6 +204,26 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
             ),
         }
         | {name: flag for name, flag in LEARNER.items() if name != "method"}
+        | SITE
+        | _NEW_CLASS,
+    ),
+    "federate": (
+        "Simulate centres that learn together; each site is one task. Resumes.",
+        "",
+        _OUT
+        | {
+            "centre": _flag(
+                "one centre's sites in order; repeat for each centre",
+                lambda text: [site.strip() for site in text.split(",")],
+                action="append",
+                required=True,
+                dest="centres",
+                metavar="SITE,SITE",
+            ),
+            "pace": _flag("the time that each centre's round takes", metavar="1,3"),
+        }
+        | _BY
+        | LEARNER
         | SITE
         | _NEW_CLASS,
     ),
