@@ -6,7 +6,7 @@
 __all__ = ['Look', 'fit_look', 'is_blank']
 
 # %% ../../nbs/4_trust/04_foreign.ipynb #5fe1537d
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..scoring.continual import Floats
 
-# %% ../../nbs/4_trust/04_foreign.ipynb #2ccfce23
+# %% ../../nbs/4_trust/04_foreign.ipynb #81a78d09
 @dataclass(frozen=True, eq=False)
 class Look:
     """What a site's images look like in frozen features."""
@@ -22,19 +22,40 @@ class Look:
     mean: Floats  # (features,)
     spread: Floats  # (features,)
     limit: Floats  # one number: the distance beyond which an image is unlike them
+    directions: Floats = field(default_factory=lambda: np.zeros(0))  # orthonormal rows
 
     def distance(self, features: Floats) -> Floats:
-        return np.asarray((((features - self.mean) / self.spread) ** 2).mean(1) ** 0.5)
+        """The root mean square of what the directions leave, for each image."""
+        standard = (features - self.mean) / self.spread
+        directions = self.directions.reshape(-1, len(self.mean))
+        left = standard - standard @ directions.T @ directions
+        return np.asarray(np.sqrt((left**2).mean(1)))
 
 
+def _without_limit(features: Floats) -> Look:
+    mean, spread = features.mean(0), features.std(0) + 1e-3
+    count = min(32, len(features) // 3, len(mean) // 4)
+    directions = np.linalg.svd((features - mean) / spread, full_matrices=False)[2]
+    return Look(mean, spread, np.zeros(1), directions[:count].copy())
+
+# %% ../../nbs/4_trust/04_foreign.ipynb #11bdc3c1
 def fit_look(features: Floats, patients: NDArray[Any]) -> Look | None:
-    if len(np.unique(patients)) < 12:
+    """The look of `features` (cases, features). Rows of NaN have no image."""
+    pictured = ~np.isnan(features).any(1)
+    names, patient = np.unique(patients[pictured], return_inverse=True)
+    if len(names) < 12:
         return None
-    held = np.unique(patients, return_inverse=True)[1] % 3 == 2
-    look = Look(features[~held].mean(0), features[~held].std(0) + 1e-3, np.zeros(1))
-    far = look.distance(features[held])
-    return Look(look.mean, look.spread, np.array([far.mean() + 5 * far.std()]))
+    features, folds = features[pictured], patient % 5
+    far = np.concatenate(
+        [
+            _without_limit(features[folds != fold]).distance(features[folds == fold])
+            for fold in range(5)
+        ]
+    )
+    limit = np.array([far.mean() + 3 * far.std() + 1e-6])
+    return replace(_without_limit(features), limit=limit)
 
-
+# %% ../../nbs/4_trust/04_foreign.ipynb #32092818
 def is_blank(pixels: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which of `pixels` (images, rows, columns, 3) vary by under 2 levels of 255."""
     return np.asarray(pixels.std(axis=(1, 2)).max(1) < 2)
