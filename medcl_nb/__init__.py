@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .apps.bench import bench
+    from .apps.case_browser import CaseBrowser
     from .apps.demo import demo
     from .apps.experiments import experiment
+    from .apps.risk_slider import RiskSlider
+    from .apps.stage_slider import StageSlider
     from .data.check import check
     from .data.errors import InputError
     from .data.sites import Site
@@ -37,6 +40,9 @@ __all__ = [
     "Learner",
     "Method",
     "Results",
+    "CaseBrowser",
+    "RiskSlider",
+    "StageSlider",
     "Site",
     "Sweep",
     "bench",
@@ -53,6 +59,9 @@ _HOMES = {
     "Batch": "data.batches",
     "Head": "models.heads",
     "Stage": "methods.contract",
+    "CaseBrowser": "apps.case_browser",
+    "RiskSlider": "apps.risk_slider",
+    "StageSlider": "apps.stage_slider",
     "Fit": "methods.contract",
     "InputError": "data.errors",
     "Learner": "learning.learner",
