@@ -136,11 +136,15 @@ class SharedLayers(TaskHeads):
     def loss(self, batch: Batch) -> Tensor:
         return self.task_loss(batch)[0]
 
+    def slow(self, name: str) -> bool:
+        """Whether the trained parameter of that name gets the blocks' rate."""
+        return "blocks" in name
+
     def fit(self) -> Fit:
-        """Train on `loss`. What is named after a block gets the lower rate."""
+        """The phase that lowers `loss`."""
         named = dict(nn.ModuleList(self.trained()).named_parameters())
-        slow = [named[name] for name in named if "blocks" in name]
-        fast = [named[name] for name in named if "blocks" not in name]
+        slow = [named[name] for name in named if self.slow(name)]
+        fast = [named[name] for name in named if not self.slow(name)]
 
         def optimizer(lr: float, weight_decay: float) -> torch.optim.Optimizer:
             groups: list[dict[str, Any]] = [
