@@ -20,8 +20,10 @@ from ..data.errors import InputError, log
 from ..data.files import PathLike, write_csv
 from ..data.phantoms import write_phantom_sites
 from ..data.settings import require
+from ..data.sites import Site
 from ..learning.learner import Learner
 from ..learning.model import fingerprint
+from ..learning.processes import need_one_process
 from ..learning.runs import sites_job
 from ..methods.registry import Recipe, find_method, make_recipe
 from ..models.backbone import Backbone
@@ -91,6 +93,7 @@ class Workbench:
         settings: str = "",
         **chosen: Any,
     ) -> None:
+        need_one_process()
         self.runs, self.profile, self.cache = Path(runs), profile, cache
         self.chosen = {
             name: value for name, value in chosen.items() if value is not None
@@ -103,11 +106,17 @@ class Workbench:
         sources: Sequence[PathLike] = listed(sites) or write_phantom_sites(
             self.runs / "synthetic"
         )
-        opened, downloads = open_benchmark(sources, labels, test_share)
-        if profile == "paper" and downloads and set(downloads) <= set(SKIN):
-            self.chosen.setdefault("batch_size", 16)
-        self.sites = checked(opened)
+        self.sites = checked(self.open(sources, labels, test_share))
         self._weights: dict[tuple[str, int], str] = {}
+
+    def open(
+        self, sources: Sequence[PathLike], labels: str | None, test_share: float | None
+    ) -> list[Site]:
+        """The sites, with the paper's subsets of its downloads."""
+        opened, downloads = open_benchmark(sources, labels, test_share)
+        if self.profile == "paper" and downloads and set(downloads) <= set(SKIN):
+            self.chosen.setdefault("batch_size", 16)
+        return opened
 
     def recipe(self, arm: Arm, repeat: int = 0) -> Recipe:
         """All settings of one run of `arm`."""
