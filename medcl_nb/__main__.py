@@ -6,10 +6,34 @@
 __all__ = []
 
 # %% ../nbs/8_apps/07_main.ipynb #036a4250
+import io
+import os
 import sys
+from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 
 from .apps.cli import main
+from .data.errors import log
 
-# %% ../nbs/8_apps/07_main.ipynb #5f371e5f
+# %% ../nbs/8_apps/07_main.ipynb #e89a1d13
+_SHARED = ("run", "learn", "evaluate", "calibrate", "predict", "compare")
+
+
+def _main(arguments: Sequence[str]) -> int:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return main(arguments)
+    first, shared = os.environ["RANK"] == "0", arguments and arguments[0] in _SHARED
+    if first and not shared:
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+            os.environ.pop(name, None)
+        log.warning(f"This runs in one process. {', '.join(_SHARED)} use them all.")
+    if first:
+        return main(arguments)
+    if shared:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            main(arguments)
+    return 0
+
+# %% ../nbs/8_apps/07_main.ipynb #57a31c02
 if __name__ == "__main__" and globals().get("__package__"):  # not in a notebook
-    sys.exit(main())
+    sys.exit(_main(sys.argv[1:]))

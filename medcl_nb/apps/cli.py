@@ -177,7 +177,7 @@ def _explain(given: _Given) -> int:
 def _experiment(given: _Given) -> None:
     from medcl_nb.apps.experiments import list_experiments
 
-    parameters = dict(given.get("p", ()))
+    parameters = dict(given.get("p", ())) | _take(given, ["processes"])
     if given.get("list"):
         print(list_experiments())
     elif "name" not in given or "out" not in given or "out" in parameters:

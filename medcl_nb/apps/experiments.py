@@ -7,9 +7,11 @@ __all__ = ['list_experiments', 'experiment']
 
 # %% ../../nbs/8_apps/02_experiments.ipynb #f625c036
 import ast
+import os
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import papermill
 from jupyter_client.kernelspec import KernelSpecManager
@@ -17,7 +19,7 @@ from jupyter_client.manager import AsyncKernelManager
 
 from ..data.errors import InputError, choices
 from ..data.files import PathLike, locked, read_json
-from ..data.settings import convert, packaged
+from ..data.settings import convert, packaged, require
 
 # %% ../../nbs/8_apps/02_experiments.ipynb #9fd43c97
 def _notebooks() -> dict[str, Path]:
@@ -67,14 +69,24 @@ class _ThisPython(AsyncKernelManager):
         super().__init__(**options, transport_encryption="auto")
 
 
-def experiment(name: str, /, out: PathLike, **parameters: Any) -> Path:
-    """Run a packaged notebook, and give the path of the executed copy."""
+def experiment(
+    name: str, /, out: PathLike, *, processes: int = 1, **parameters: Any
+) -> Path:
+    """Run a packaged notebook, and give the path of the executed copy.
+
+    With `processes` above 1, each of its runs trains in so many subprocesses.
+    """
+    processes = convert("processes", processes, int)
+    require(processes >= 1, "processes", processes, "1 or more")
     notebooks = _notebooks()
     if name not in notebooks:
         raise InputError(f"No experiment {name!r}. {choices(name, notebooks)}")
     values = _values(notebooks[name], parameters) | {"out": str(Path(out).resolve())}
     draft = Path(out) / f"{name}.failed.ipynb"
-    with locked(out, ".experiment.lock"):  # the kernel takes the folder's own lock
+    with (
+        locked(out, ".experiment.lock"),  # the kernel takes the folder's own lock
+        mock.patch.dict(os.environ, MEDCL_PROCESSES=str(processes)),
+    ):
         try:
             papermill.execute_notebook(
                 str(notebooks[name]),

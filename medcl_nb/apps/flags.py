@@ -238,6 +238,9 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
                 action="append",
                 metavar=("KEY", "VALUE"),
             ),
+            "processes": _flag(
+                "train in so many subprocesses, one per GPU", int, metavar="N"
+            ),
             "list": _flag("show the experiments and their parameters", bool),
         },
     ),

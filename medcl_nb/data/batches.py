@@ -8,7 +8,7 @@ __all__ = ['Preprocessing', 'Augmentation', 'Batch', 'Loader', 'select']
 # %% ../../nbs/1_data/23_batches.ipynb #ba97f369
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -94,6 +94,8 @@ class Batch:
     fields: Sequence[Fields] = ()  # each case's, for a method with `text_columns`
     pictured: Tensor | None = None  # (images,), false for no image; None: all have one
     task: int = -1  # the site whose head answers, for a method with one per site
+    whole: Callable[[Tensor], Tensor] = field(default=Tensor.detach, kw_only=True)
+    """In a loss: from a row per image here to a row per image of all processes."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ import threading
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
+from filelock import FileLock
+
 from .errors import InputError, log
 from .files import PathLike
 from .settings import defaults
@@ -34,13 +36,14 @@ class Cache:
         self, folder: PathLike | None, gigabytes: float, lasts: bool = True
     ) -> None:
         self.lasts = lasts  # whether a later run may read it
-        self._lock = threading.Lock()
+        self.folder, self._lock = folder, threading.Lock()
         try:
             path = "" if folder is None else _private_file(Path(folder))
             self._store = sqlite3.connect(
-                path, check_same_thread=False, isolation_level=None
+                path, timeout=60, check_same_thread=False, isolation_level=None
             )
-            self._store.execute("PRAGMA journal_mode = WAL")
+            with FileLock(f"{path}.lock") if path else nullcontext():
+                self._store.execute("PRAGMA journal_mode = WAL")  # it would not wait
             self._store.execute("PRAGMA synchronous = NORMAL")
             self._store.execute(
                 "CREATE TABLE IF NOT EXISTS items (key PRIMARY KEY, value)"

@@ -16,8 +16,9 @@ import torch
 
 from ..data.batches import Batch, Loader
 from ..data.errors import progress
-from .looks import sharing
+from .looks import Sightings, sharing
 from .model import Model
+from .processes import gather, gather_rows, own_rows, position
 from ..methods.contract import Method
 
 # %% ../../nbs/6_learning/07_answers.ipynb #a654bf87
@@ -48,17 +49,20 @@ def answers(
     """`prediction` and `p_<class>` for each case; empty for those in `failures`.
 
     A method with an unknown output adds `p_unknown` and `refer`. `watch` is shown
-    each batch.
+    each batch. Several processes share the cases and complete each other's
+    `Sightings`; with any other `watch`, each takes them all.
     """
     settings, method = model.recipe.settings, model.method.eval()
     loader = replace(loader, task=task_of(model, site))
     values = np.full((len(cases), len(model.classes)), np.nan)
     doubt = np.full(len(cases), np.nan)
     rows = [row for row in range(len(cases)) if row not in (failures or ())]
-    with progress(len(rows), label) as bar:
-        for batch in loader.batches(
-            cases, settings.batch_size, rows, failures=failures
-        ):
+    shared = watch is None or isinstance(watch, Sightings)
+    own, size = rows, settings.batch_size
+    if shared:
+        own, size = list(own_rows(rows)), -(-size // position()[1])
+    with progress(len(own), label) as bar:
+        for batch in loader.batches(cases, size, own, failures=failures):
             done = batch.rows.cpu().numpy()
             kept = sharing(method, loader.cache) if watch else nullcontext(loader.cache)
             with (
@@ -71,6 +75,14 @@ def answers(
                 if watch:
                     watch(batch)
             bar.update(len(done))
+    if shared:
+        seen = vars(watch).values() if watch else ()
+        gather_rows(
+            [values, doubt, *(one for one in seen if isinstance(one, np.ndarray))], rows
+        )
+    if failures is not None:
+        for found in gather(list(failures.items())):
+            failures.update(found)
     names = np.array(sorted(model.classes), dtype=object)
     values = values[:, [model.classes.index(name) for name in names]]
     table = pd.DataFrame(values, columns=[f"p_{name}" for name in names])

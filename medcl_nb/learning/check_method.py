@@ -26,6 +26,7 @@ from ..data.sites import Site
 from .checkpoint import Checkpoint, Tensors
 from .learner import Learner
 from .model import Model, can_forget, grow, stages_of
+from .processes import need_one_process
 from ..methods.contract import Fit, Method
 from ..models.checkpoints import weight_hash, write_tiny_checkpoint
 
@@ -140,6 +141,7 @@ def check_method(method: str | type[Method], **settings: Any) -> list[str]:
 
     Gives the clauses that hold, or raises `AssertionError` at the first that fails.
     """
+    need_one_process()
     passed, level = [], log.level
     log.setLevel(logging.ERROR)
     try:

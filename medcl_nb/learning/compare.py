@@ -22,6 +22,7 @@ from ..data.settings import Settings, require
 from ..data.sites import Site, open_sites
 from .checkpoint import OtherRun, claimed
 from .learner import Learner
+from .processes import on_first, together
 from .runs import sites_job
 from ..methods.contract import Method
 from ..methods.registry import Recipe, find_method, make_recipe, method_options
@@ -69,6 +70,7 @@ def _recipes(
     return recipes
 
 # %% ../../nbs/6_learning/14_compare.ipynb #c30635e4
+@together()
 def compare(
     sites: Any,
     methods: str | Sequence[str | type[Method]],
@@ -122,9 +124,10 @@ def compare(
             log.info(f"Run {number} of {len(plan)}: {recipe.name}, {name}.")
             try:
                 values = recipe.values() | {"seed": seed}
-                learner = Learner(
-                    recipe.method, profile=recipe.profile, cache=shared, set=values
-                )
+                with together():
+                    learner = Learner(
+                        recipe.method, profile=recipe.profile, cache=shared, set=values
+                    )
                 ordered = [splits[fold][position] for position in positions]
                 results = learner.run(
                     ordered, Path(out, recipe.name, name), new_classes=new_classes
@@ -140,5 +143,5 @@ def compare(
         if not runs:
             raise InputError(f"Every run failed. The first: {failures[0]['error']}")
         comparison = Comparison(runs, failures)
-        comparison.save(out)
+        on_first(comparison.save, out)
     return comparison

@@ -19,28 +19,40 @@ import pandas as pd
 
 from ..data.cache import Cache, open_cache
 from ..data.check import checked
-from ..data.errors import InputError, choices, progress
-from ..data.files import PathLike, locked, write_csv, write_text
+from ..data.errors import InputError, progress
+from ..data.files import PathLike, locked, write_csv
 from ..data.inputs import list_inputs
 from ..data.settings import make_settings
-from .checkpoint import claimed, unfinished
+from medcl_nb.learning.checkpoint import (
+    claimed,
+    refuse_other_file,
+    refuse_other_model,
+    unfinished,
+)
 from .explaining import explain_case, write_explanations
 from medcl_nb.learning.folder import (
     describe,
     read_manifest,
     read_model,
+    refuse_contradictions,
     write_manifest,
     write_model,
 )
 from medcl_nb.learning.model import (
     Model,
     build,
-    can_forget,
-    heir,
     rollback_copy,
+    rolled_back,
     without,
 )
 from .prediction import predict_inputs
+from medcl_nb.learning.processes import (
+    gather,
+    locked_by_first,
+    need_one_process,
+    on_first,
+    together,
+)
 from .referral import Referee, calibrate_site
 from .runs import evaluate_sites, run_sites, sites_job
 from medcl_nb.learning.stage import (
@@ -60,62 +72,6 @@ from ..trust.explanations import Explanation
 from ..trust.promise import Calibration
 
 # %% ../../nbs/6_learning/12_learner.ipynb #c0eed78c
-def _refuse_contradictions(
-    path: Path, model: Model, profile: str | None, chosen: Mapping[str, Any]
-) -> None:
-    recipe = model.recipe
-    saved = recipe.values() | {"profile": recipe.profile}
-    asked = make_recipe(
-        recipe.method, recipe.profile, recipe.values() | dict(chosen)
-    ).values()
-    for name, value in (asked | {"profile": profile or recipe.profile}).items():
-        if value != saved[name]:
-            raise InputError(
-                f"{path} was learned with {name}={saved[name]}, and a model's settings "
-                f"hold for all its sites. Leave out {name}={value}."
-            )
-
-
-def _refuse_other_model(
-    folder: Path, known: Sequence[dict[str, Any] | None], exporting: bool = False
-) -> None:
-    if (folder / "job.json").exists() or (folder / "model/model.json").exists():
-        raise InputError(
-            f"{folder} is a run's folder. Did you mean {folder / 'model'}?"
-        )
-    if (folder / "model.json").exists():
-        manifest = read_manifest(folder)
-        if exporting and not manifest["exported"]:
-            raise InputError(
-                f"{folder} holds a full model, which an export would replace."
-            )
-        calibrations = manifest.get("calibrations", [])
-        if not any(
-            other
-            and manifest["sites"] == other["sites"]
-            and all(one in other.get("calibrations", ()) for one in calibrations)
-            for other in known
-        ):
-            raise InputError(
-                f"{folder} holds another model, or has changed since it was loaded. "
-                "Load it again, choose another folder, or delete it first."
-            )
-
-
-def _refuse_other_file(path: Path) -> None:
-    if path.is_dir() or path.suffix.lower() != ".csv":
-        raise InputError(f"{path}: predictions are written as CSV. Name a .csv file.")
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if not file.read(20).startswith(b"image,prediction,p_"):
-                raise InputError(
-                    f"{path} exists and holds no predictions. Choose another --out."
-                )
-    else:
-        write_text(path, "")  # fails now, rather than after the work
-        path.unlink()
-
-# %% ../../nbs/6_learning/12_learner.ipynb #3c4b5024
 class Learner:
     """One model that learns site after site, without the old images.
 
@@ -167,7 +123,7 @@ class Learner:
         learner = cls.__new__(cls)
         learner._hold(*read_model(folder, manifest, method, moved), cache)
         learner._seen[folder.resolve()] = manifest
-        _refuse_contradictions(
+        refuse_contradictions(
             folder, learner._model, profile, settings | dict(set or {})
         )
         return learner
@@ -197,6 +153,7 @@ class Learner:
         """The method as it stands, for inspection."""
         return self._model.method
 
+    @together()
     def learn(
         self,
         site: Any,
@@ -208,9 +165,9 @@ class Learner:
     ) -> Self:
         """Check and learn one more site. With `out`, resume from and save to there."""
         folder = None if out is None else Path(out)
-        with nullcontext() if folder is None else locked(folder):
+        with nullcontext() if folder is None else locked_by_first(folder):
             if folder is not None:
-                _refuse_other_model(folder, [self._seen.get(folder.resolve())])
+                refuse_other_model(folder, [self._seen.get(folder.resolve())])
             (opened,) = checked(open_for(self._model, [site], site_options))
             model = admit(self._model, [opened], again, new_classes)
             with open_cache(self._cache) as cache:
@@ -223,6 +180,7 @@ class Learner:
                 self.save(folder)
         return self
 
+    @together()
     def run(
         self,
         sites: Any,
@@ -247,13 +205,15 @@ class Learner:
             if out is None
             else nullcontext(os.fspath(out))
         )
-        with place as folder, open_cache(self._cache) as cache:
+        with place as own, open_cache(self._cache) as cache:
+            folder = gather(own)[0]
             results, self._model, self._previous = run_sites(
                 start, opened, Path(folder), cache, by
             )
         self._seen[Path(folder, "model").resolve()] = describe(self._model)
         return results
 
+    @together()
     def evaluate(
         self,
         sites: Any,
@@ -280,9 +240,10 @@ class Learner:
         ):
             results = evaluate_sites(model, opened, all, cache, by)
             if out is not None:
-                results.save(out)
+                on_first(results.save, out)
         return results
 
+    @together()
     def calibrate(
         self,
         site: Any,
@@ -297,18 +258,21 @@ class Learner:
         model = self._ready(precision=precision, batch_size=batch_size)
         check_risk(risk)
         folder = None if out is None else Path(out)
-        with nullcontext() if folder is None else locked(folder):
+        with nullcontext() if folder is None else locked_by_first(folder):
             if folder is not None:
                 manifest = read_manifest(folder)
-                _refuse_other_model(folder, [describe(model)])
+                refuse_other_model(folder, [describe(model)])
             (opened,) = checked(open_for(model, [site], site_options), training=False)
             with self._named_cache() as cache:
                 model = calibrate_site(model, loader_for(model, cache), opened, risk)
             self._model = replace(model, recipe=self._model.recipe)
             if folder is not None:
-                self._seen[folder.resolve()] = write_manifest(folder, manifest, model)
+                self._seen[folder.resolve()] = on_first(
+                    write_manifest, folder, manifest, model
+                )
         return model.calibrations[-1]
 
+    @together()
     def predict(
         self,
         inputs: Any,
@@ -325,12 +289,12 @@ class Learner:
         """
         model = self._ready(precision=precision, batch_size=batch_size)
         if out is not None:
-            _refuse_other_file(Path(out))
+            on_first(refuse_other_file, Path(out))
         listed = list_inputs(inputs, model.method.text_columns, **table_options)
         with self._named_cache() as cache:
             table = predict_inputs(model, loader_for(model, cache), listed, site)
         if out is not None:
-            write_csv(out, table)
+            on_first(write_csv, out, table)
         return table
 
     def explain(
@@ -345,6 +309,7 @@ class Learner:
         **table_options: Any,
     ) -> list[Explanation]:
         """For each row of `predict`, the influence of its fields and image regions."""
+        need_one_process()
         model = self._ready(precision=precision, batch_size=batch_size)
         listed = list_inputs(inputs, model.method.text_columns, **table_options)
         with nullcontext() if out is None else locked(out):
@@ -360,23 +325,25 @@ class Learner:
                 write_explanations(Path(out), found, referee.notice)
         return found
 
+    @together()
     def save(self, path: PathLike) -> None:
         """Write the model folder. A kill leaves the old model or the new one."""
         folder, model = Path(path), self._ready()
-        with locked(folder):
+        with locked_by_first(folder):
             before = self._seen.get(folder.resolve())
-            _refuse_other_model(folder, [before, describe(model)], model.exported)
-            after = write_model(folder, model, self._previous)
+            refuse_other_model(folder, [before, describe(model)], model.exported)
+            after = on_first(write_model, folder, model, self._previous)
             self._seen[folder.resolve()] = after
             if before is None or before["sites"] != after["sites"]:
-                unfinished(folder).unlink(missing_ok=True)
+                on_first(unfinished(folder).unlink, True)
 
+    @together()
     def export(self, out: PathLike) -> None:
         """Write a copy for prediction only, without `private/`."""
         folder, model = Path(out), replace(self._ready(), exported=True)
-        with locked(folder):
-            _refuse_other_model(folder, [describe(model)], exporting=True)
-            write_model(folder, model, None)
+        with locked_by_first(folder):
+            refuse_other_model(folder, [describe(model)], exporting=True)
+            on_first(write_model, folder, model, None)
 
     def rollback(self) -> Self:
         """Undo the last site."""
@@ -387,38 +354,12 @@ class Learner:
                     "delete "
                     f"{path}. After that, rollback would undo {self.sites[-1]}."
                 )
-        if can_forget(self._ready()) or len(self.sites) == 1:
-            return self.forget(self.sites[-1])
-        if self._previous is None:
-            raise InputError(
-                "There is no earlier model to return to. One is kept for the latest "
-                "site only, in private/, and an exported model has none."
-            )
-        self._model = heir(self._model, self._previous, self.sites[-1])
-        self._previous = None
+        self._model, self._previous = rolled_back(self._ready(), self._previous), None
         return self
 
     def forget(self, name: str) -> Self:
         """Take a site out, as if it had never been learned. Not every method can."""
-        model = self._ready()
-        if name not in self.sites:
-            raise InputError(
-                f"The model has no site {name!r}. {choices(name, self.sites)}"
-            )
-        if len(self.sites) == 1:
-            raise InputError(
-                f"{name} is the model's only site. Delete the model instead."
-            )
-        if not can_forget(model):
-            raise InputError(
-                f"{model.recipe.name} cannot take a site out exactly; ridge can. "
-                "rollback undoes the last site."
-            )
-        if model.exported:
-            raise InputError(
-                "This model has no private/ part. Use the original folder."
-            )
-        self._model = without(model, self.sites.index(name))
+        self._model = without(self._ready(), name)
         return self
 
     def _ready(self, **changes: Any) -> Model:

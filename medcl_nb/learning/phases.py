@@ -23,6 +23,15 @@ from ..data.errors import InputError, log, progress
 from ..data.settings import Settings
 from .checkpoint import Checkpoint, Tensors
 from .model import fill, seeded
+from medcl_nb.learning.processes import (
+    draw_apart,
+    gather,
+    position,
+    same_buffers,
+    shares,
+    sum_gradients,
+    summed,
+)
 from ..methods.contract import Fit, Method, Sweep, learned_state, make_optimizer
 from ..scoring.compute import count_gmacs
 
@@ -139,35 +148,42 @@ def train_epoch(
     with (
         seeded(settings.seed, lesson.number, at.phase, at.done) as seed,
         progress(count, f"{lesson.name}, epoch {at.done + 1}/{settings.epochs}") as bar,
+        same_buffers(lesson.method, every=True),
     ):
         order = torch.randperm(count).tolist()
+        draw_apart()
         augment = Augmentation(seed, settings.rotation) if settings.augment else None
         cache = None if augment else lesson.loader.cache  # no augmented image recurs
-        for batch in lesson.loader.batches(
-            lesson.train, settings.batch_size, order, augment
+        for share in shares(
+            lesson.loader, lesson.train, settings.batch_size, order, augment
         ):
-            with lesson.method.backbone.running(
-                settings.precision, settings.patch_share, cache
-            ):
-                loss = step(batch)
-            lesson.accelerator.backward(loss)
+            with same_buffers(lesson.method):
+                with lesson.method.backbone.running(
+                    settings.precision, settings.patch_share, cache
+                ):
+                    loss = step(share.for_loss())
+                lesson.accelerator.backward(loss * (share.own / share.total))
+            sum_gradients(optimizer)
             optimizer.step()
             optimizer.zero_grad()
-            total += loss.detach() * len(batch.labels)
-            bar.update(len(batch.labels))
-    return total.item() / count
+            total += loss.detach() * share.own
+            bar.update(share.total)
+    return summed({"loss": total}, total.device)["loss"].item() / count
 
 
 @torch.no_grad()
 def _validation_loss(lesson: Lesson) -> float:
-    method, total = lesson.method.eval(), 0.0
+    method, total, count = lesson.method.eval(), 0.0, len(lesson.valid)
+    parts = shares(
+        lesson.loader, lesson.valid, lesson.settings.batch_size, range(count)
+    )
     with method.backbone.running(lesson.settings.precision, cache=lesson.loader.cache):
-        for batch in lesson.loader.batches(lesson.valid, lesson.settings.batch_size):
+        for batch in (share.batch for share in parts if share.own):
             logits = method.logits(batch).float()
             total += nn.functional.cross_entropy(
                 logits, batch.labels, reduction="sum"
             ).item()
-    return total / len(lesson.valid)
+    return float(sum(gather(total))) / count
 
 
 def _moments(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -193,10 +209,11 @@ def prepare(lesson: Lesson, phase: Fit) -> tuple[nn.Module, torch.optim.Optimize
     _train_only(lesson.method, phase)
     optimizer = make_optimizer(phase, lesson.settings.lr, lesson.settings.weight_decay)
     _resume(optimizer, lesson.resumed.get("optimizer", {}))
-    step, optimizer = lesson.accelerator.prepare(
-        _Step(lesson.method, phase.loss), optimizer
+    step = lesson.accelerator.prepare_model(
+        _Step(lesson.method, phase.loss),
+        evaluation_mode=True,  # only means: leave the gradients to `sum_gradients`
     )
-    return step, optimizer
+    return step, lesson.accelerator.prepare_optimizer(optimizer)
 
 
 def _fit(lesson: Lesson, phase: Fit, cost: float) -> None:
@@ -228,7 +245,8 @@ def _fit(lesson: Lesson, phase: Fit, cost: float) -> None:
         shown = ", validation ".join(f"{loss:.3f}" for loss in latest)
         log.info(f"{lesson.name}, epoch {at.done}/{settings.epochs}: loss {shown}")
     lesson.restore(best)
-    lesson.accelerator.free_memory()
+    if lesson.loader.device.type == "cuda":  # it collects garbage, which is slow
+        lesson.accelerator.free_memory()
 
 # %% ../../nbs/6_learning/04_phases.ipynb #47301394
 @torch.no_grad()
@@ -236,31 +254,32 @@ def _sweep(lesson: Lesson, phase: Sweep, cost: float) -> None:
     cases = lesson.valid if phase.held_out else lesson.train
     at, loader, count = lesson.progress, lesson.loader, len(cases)
     backbone = lesson.method.eval().backbone
-    totals = {
-        name: sums.to(loader.device)
-        for name, sums in lesson.resumed.get("sums", {}).items()
-    }
+    first, settings = position()[0] == 0, lesson.settings
+    resumed = lesson.resumed.get("sums", {}) if first else {}
+    totals = {name: sums.to(loader.device) for name, sums in resumed.items()}
     saved = time.monotonic()
     with progress(count, lesson.name, at.done) as bar:
-        for batch in loader.batches(
-            cases, lesson.settings.batch_size, range(at.done, count)
-        ):
+        for share in shares(loader, cases, settings.batch_size, range(at.done, count)):
             with (
-                seeded(lesson.settings.seed, lesson.number, at.phase, at.done),
-                backbone.running(lesson.settings.precision, cache=loader.cache),
+                seeded(settings.seed, lesson.number, at.phase, at.done),
+                backbone.running(settings.precision, cache=loader.cache),
             ):
-                for name, sums in phase.statistics(batch).items():
+                draw_apart()
+                found = phase.statistics(share.batch) if share.own else {}
+                for name, sums in found.items():
                     totals[name] = (
                         totals[name].add_(sums)
                         if name in totals
                         else sums.double().clone()
                     )
-            at.done += len(batch.labels)
-            bar.update(len(batch.labels))
-            if time.monotonic() - saved >= SWEEP_SAVE_SECONDS:
+            at.done += share.total
+            bar.update(share.total)
+            if any(gather(time.monotonic() - saved >= SWEEP_SAVE_SECONDS)):
+                totals = summed(totals, loader.device)
                 lesson.save({"sums": totals})
-                saved = time.monotonic()
-    with seeded(lesson.settings.seed, lesson.number, at.phase, "finish"):
+                totals, saved = totals if first else {}, time.monotonic()
+    totals = summed(totals, loader.device)
+    with seeded(settings.seed, lesson.number, at.phase, "finish"):
         at.total_gmacs += cost * count + count_gmacs(lambda: phase.finish(totals))
     at.gmacs = at.gmacs or cost
 

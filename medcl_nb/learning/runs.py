@@ -6,7 +6,9 @@
 __all__ = ['sites_job', 'run_sites', 'evaluate_sites']
 
 # %% ../../nbs/6_learning/11_runs.ipynb #fc5f141d
+import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,29 @@ import pandas as pd
 
 from ..data.cache import Cache
 from ..data.errors import InputError, log
-from ..data.files import locked, read_csv, write_csv
+from ..data.files import read_csv, write_csv, write_json
 from ..data.sites import Site
 from .checkpoint import claimed, unfinished
 from .folder import read_manifest, read_model, write_model
-from .model import Model, digests, fingerprint, rollback_copy, spell_as
+from medcl_nb.learning.model import (
+    Model,
+    digests,
+    fingerprint,
+    rollback_copy,
+    spell_as,
+    split_digest,
+)
 from medcl_nb.learning.prediction import (
     groups_of,
     results_of,
     stage_predictions,
     tested_cases,
+)
+from medcl_nb.learning.processes import (
+    launch,
+    locked_by_first,
+    on_first,
+    processes_wanted,
 )
 from .referral import Referee, cases_digest
 from .stage import fields_job, job_of, learn_site, loader_for, place
@@ -47,6 +62,36 @@ def _need_cases(sites: Sequence[Site]) -> None:
         raise InputError(f"{names}: the test split is empty. Raise --test-share.")
 
 
+def _hand_over(start: Model, sites: Sequence[Site], out: Path, cache: Cache) -> None:
+    recipe, method = start.recipe, start.recipe.method
+    if method.__module__ == "__main__":
+        raise InputError(f"Subprocesses need {recipe.name} in a module of its own.")
+    job = {
+        "method": f"{method.__module__}:{method.__name__}",
+        "profile": recipe.profile,
+        "settings": recipe.values(),
+        "out": str(out),
+        "cache": cache.folder and str(cache.folder),
+        "sites": [
+            {
+                "name": site.name,
+                "cases": site.cases.to_dict("list"),
+                "fields": site.fields.to_dict("list"),
+                "synthetic": site.synthetic,
+                "labels": site.labels,
+                "rule": asdict(site._record.rule),
+                "told": sorted(site._record.told),
+            }
+            for site in sites
+        ],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "run.json"), job)
+        launch(processes_wanted(), "medcl_nb.learning.worker", folder)
+        if (error := Path(folder, "error.txt")).exists():
+            raise InputError(error.read_text("utf-8"))
+
+
 def run_sites(
     start: Model,
     sites: Sequence[Site],
@@ -59,7 +104,12 @@ def run_sites(
     groups = groups_of(sites, by)
     model, previous, folder = start, None, out / "model"
     job = job_of(start) | sites_job(sites) | fields_job(start, sites)
-    with claimed(out, job), locked(folder):
+    if processes_wanted() > 1:
+        with claimed(out, job):
+            finished = (out / "results.json").exists()
+        if not finished:
+            _hand_over(start, sites, out, cache)
+    with claimed(out, job), locked_by_first(folder):
         if (folder / "model.json").exists():
             name = {"backbone": start.recipe.settings.backbone}
             model, previous = read_model(
@@ -68,7 +118,7 @@ def run_sites(
             log.info(f"Resuming {out} after {len(model.sites)} of {len(sites)} sites.")
         learned = [site.split_digest for site in model.sites]
         files = [out / "stages" / f"{stage}.csv" for stage in range(1, len(sites) + 1)]
-        expected = [digests(site.cases)[1] for site in sites[: len(learned)]]
+        expected = [split_digest(site.cases) for site in sites[: len(learned)]]
         if learned != expected or not all(
             file.exists() for file in files[: len(learned)][:-1]
         ):
@@ -79,18 +129,16 @@ def run_sites(
             if stage > len(model.sites):
                 previous = rollback_copy(model)
                 model = learn_site(model, site, cache, unfinished(folder))
-                write_model(folder, model, previous)
+                on_first(write_model, folder, model, previous)
             if not file.exists():
-                unfinished(folder).unlink(missing_ok=True)
-                write_csv(
-                    file,
-                    stage_predictions(model, loader_for(model, cache), sites, stage),
-                )
+                on_first(unfinished(folder).unlink, True)
+                table = stage_predictions(model, loader_for(model, cache), sites, stage)
+                on_first(write_csv, file, table)
         place(model)
         results = results_of(
             model, sites, [read_csv(file) for file in files], "run", (), groups
         )
-        results.save(out)
+        on_first(results.save, out)
     return results, model, previous
 
 # %% ../../nbs/6_learning/11_runs.ipynb #31f4c737
@@ -134,9 +182,9 @@ def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
                 f"{', '.join(sorted(model.classes))}. Map them with --labels."
             )
         yield f"{site.name}: the model lacks {unknown}. Those cases count as wrong."
-    digest, split_digest = digests(site.cases)
+    digest, split = digests(site.cases)
     same = [old for old in model.sites if old.digest == digest or old.name == site.name]
-    if any(everything or old.split_digest != split_digest for old in same):
+    if any(everything or old.split_digest != split for old in same):
         yield (
             f"{site.name}: the model learned this site, and these cases are not "
             "its test split of then. Training images among them flatter the scores."

@@ -33,23 +33,25 @@ from medcl_nb.learning.model import (
     digests,
     fingerprint,
     grow,
+    pictures_digest,
     refuse_misspellings,
     spell_as,
     stages_of,
 )
 from .phases import Lesson, teach
+from medcl_nb.learning.processes import (
+    gather,
+    need_one_process,
+    position,
+    start_accelerator,
+)
 from ..methods.contract import KEEPS_IMAGES, Fit
-from ..methods.joint import Joint
 
 # %% ../../nbs/6_learning/06_stage.ipynb #260fff09
 def make_accelerator() -> Accelerator:
-    """Accelerate on this machine's best device."""
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
-    if accelerator.num_processes > 1:
-        raise InputError(
-            "medcl_nb runs in one process. Start it without `accelerate launch`."
-        )
-    return accelerator
+    """Accelerate on this process's device."""
+    need_one_process()
+    return start_accelerator()
 
 
 def place(model: Model) -> torch.device:
@@ -140,7 +142,7 @@ def admit(
     seen = {old.name: old.digest for old in model.sites}
     known = list(model.classes)
     for site in sites:
-        digest = digests(site.cases)[0]
+        digest = pictures_digest(site.cases)
         twin = next((name for name in seen if seen[name] == digest), None)
         if twin is not None and not again:
             raise InputError(
@@ -234,7 +236,7 @@ def lesson_cases(
             f"{site.name}: under ten training images of {', '.join(few)}. So few "
             "teach little, and a model's statistics can reveal them."
         )
-    positions = {name: position for position, name in enumerate(stage.classes)}
+    positions = {name: number for number, name in enumerate(stage.classes)}
     train, valid = (
         part.assign(target=part["label"].map(positions)) for part in (train, valid)
     )
@@ -267,8 +269,7 @@ def learn_site(
     with sharing(method, loader.cache) as shared:
         own, loader = train, replace(loader, cache=shared)
         own_loader = loader
-        if isinstance(method, Joint):
-            train, valid, loader = method.pool(train, valid, loader)
+        train, valid, loader = method.revisit(train, valid, loader)
         log.info(f"Learning {record.name}: {len(train)} training images.")
         lesson = Lesson(
             record.name,
@@ -281,6 +282,7 @@ def learn_site(
             make_accelerator(),
             Checkpoint(checkpoint, job, stage.number),
         )
-        record = replace(record, training=teach(lesson) | {"images": len(train)})
+        facts = {"images": len(train), "processes": position()[1]}
+        record = replace(record, training=gather(teach(lesson))[0] | facts)
         learned = replace(model, method=method, sites=(*model.sites, record))
         return with_look(learned, own, own_loader)

@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Batch
+from ..data.batches import Batch, Loader
 from ..models.backbone import Backbone
 
 # %% ../../nbs/5_methods/01_contract.ipynb #14371827
@@ -98,6 +99,12 @@ class Method(nn.Module):
     def phases(self) -> Sequence[Fit | Sweep]:
         """How to learn the site that `grow` last made room for."""
         raise NotImplementedError
+
+    def revisit(
+        self, train: pd.DataFrame, valid: pd.DataFrame, loader: Loader
+    ) -> tuple[pd.DataFrame, pd.DataFrame, Loader]:
+        """Optional: other cases for the phases than the site's, and their loader."""
+        return train, valid, loader
 
     def inherit(self, source: Self, stages: Sequence[int]) -> None:
         """Optional: become what learning only those `stages` of `source` gives.

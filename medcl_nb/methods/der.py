@@ -36,17 +36,14 @@ class _Reservoir(nn.Module):
         new = (0, classes - self.logits.shape[1])
         self.logits, self.known = pad(self.logits, new), pad(self.known, new)
 
-    def offer(self, batch: Batch, logits: Tensor) -> None:
+    def offer(self, images: Tensor, labels: Tensor, logits: Tensor) -> None:
         for number, seen in enumerate(
             range(int(self.seen), int(self.seen) + len(logits))
         ):
             slot = seen if seen < len(self.images) else int(torch.randint(seen + 1, ()))
             if slot < len(self.images):
-                self.images[slot], self.labels[slot] = (
-                    batch.images[number],
-                    batch.labels[number],
-                )
-                self.logits[slot], self.known[slot] = logits[number].detach(), 1
+                self.images[slot], self.labels[slot] = images[number], labels[number]
+                self.logits[slot], self.known[slot] = logits[number], 1
         self.seen += len(logits)
 
     def draw(self, count: int) -> Tensor:
@@ -88,5 +85,5 @@ class DerPlusPlus(Sequential):
             loss = loss + self.beta * cross_entropy(
                 self(memory.images[second]), memory.labels[second]
             )
-        memory.offer(batch, logits)
+        memory.offer(*map(batch.whole, (batch.images, batch.labels, logits)))
         return loss

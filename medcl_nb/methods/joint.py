@@ -67,7 +67,7 @@ class Joint(Sequential):
     def top(self, tokens: Tensor) -> Tensor:
         return super().top(tokens)[:, self.by_name]
 
-    def pool(
+    def revisit(
         self, train: pd.DataFrame, valid: pd.DataFrame, loader: Loader
     ) -> tuple[pd.DataFrame, pd.DataFrame, Loader]:
         """Keep this site's cases; give all sites' cases, and a loader for them."""
