@@ -129,7 +129,7 @@ class Ridge(Method):
         gram = cross.new_zeros(len(cross), len(cross))
         gram[_upper(gram)] = triangle
         gram = gram + gram.triu(1).T
-        self.weights = fit_classifier(gram, cross, self.balance, self.fields)
+        self.weights = self._fit(gram, cross, self.fields)
         if self.fields:
             first = len(gram) - self.fields - 1
             self.alone = self.weights.new_zeros(2, *self.weights.shape)
@@ -138,7 +138,19 @@ class Ridge(Method):
                 (self.alone[1], [*range(first, len(gram))], self.fields),
             ):
                 part = gram[rows][:, rows]
-                weights[rows] = fit_classifier(part, cross[rows], self.balance, fields)
+                weights[rows] = self._fit(part, cross[rows], fields)
+
+    def _fit(self, gram: Tensor, cross: Tensor, fields: int) -> Tensor:
+        """Measure each number from its mean, so that a missing one counts as usual."""
+        first, gram, cross = len(gram) - fields - 1, gram.clone(), cross.clone()
+        values = first + 2 * torch.arange(len(self.text_columns) * bool(fields))
+        given = values + 1  # the features that say whether there is a number
+        means = (gram[values, -1] / gram[given, -1].clamp(min=1))[:, None]
+        for sums in gram, gram.T, cross:
+            sums[values] -= means * sums[given]
+        weights = fit_classifier(gram, cross, self.balance, fields)
+        weights[given] -= means * weights[values]
+        return weights
 
     def phases(self) -> list[Sweep]:
         return [Sweep(self.statistics, self.finish)]
