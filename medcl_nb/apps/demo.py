@@ -9,21 +9,47 @@ __all__ = ['demo']
 from pathlib import Path
 from typing import Any
 
+from ..data.cache import open_cache
+from ..data.check import checked
 from ..data.errors import log
 from ..data.files import PathLike
-from ..data.phantoms import write_phantom_sites
+from ..data.phantoms import write_phantom_cases, write_phantom_sites
+from ..data.sites import Site
+from ..federated.coordinator import federated_start
+from ..federated.simulation import simulate
+from ..federated.tasks import paired_tasks
 from ..learning.learner import Learner
 from ..methods.contract import Method
 from ..scoring.results import Results
 
 # %% ../../nbs/8_apps/01_demo.ipynb #a924a8e5
-def demo(
-    out: PathLike = "medcl-demo",
-    method: str | type[Method] = "uniprompt",
+def _federation(
+    out: Path,
+    method: str | type[Method],
+    profile: str | None = None,
+    cache: PathLike | None = None,
+    set: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Results:
-    """Draw three synthetic sites and learn them in turn. `settings` are `Learner`'s."""
-    learner = Learner(method, **settings)
+    quick = {"text_columns": "itch,age,region", "epochs": 4, "batch_size": 8}
+    start = federated_start(method, profile, quick | settings | (set or {}))
+    log.info("Drawing synthetic cases of four classes.")
+    site = Site.open(write_phantom_cases(out / "sites", images=280), test_share=0.25)
+    with open_cache(cache) as shared:
+        return simulate(start, paired_tasks(*checked([site])), out, shared)
+
+
+def demo(
+    out: PathLike = "medcl-demo",
+    method: str | type[Method] | None = None,
+    *,
+    federated: bool = False,
+    **settings: Any,
+) -> Results:
+    """Draw synthetic sites and learn them in turn. `settings` are `Learner`'s."""
+    if federated:
+        return _federation(Path(out), method or "powderless", **settings)
+    learner = Learner(method or "uniprompt", **settings)
     log.info("Drawing three synthetic sites.")
     sites = write_phantom_sites(Path(out) / "sites", images=160)
     return learner.run(sites, out, test_share=0.35)

@@ -81,9 +81,9 @@ class TaskHeads(Federated):
         eue: bool = False,  # the unknown output, its loss and referral by β
         energy_weight: float = 0.5,
         sgld_blocks: int | None = 0,  # the last blocks that it runs; none: all but one
-        sgld_steps: int = 20,
+        sgld_steps: int = 5,
         sgld_step: float = 1.0,
-        sgld_noise: float = 0.001,
+        sgld_noise: float = 2.0,
         referral_share: float = 0.1,
     ) -> None:
         super().__init__(backbone)
