@@ -40,7 +40,8 @@ class _Parts(nn.Module):
 
     def forward(self, base: Tensor) -> Tensor:
         with torch.autocast(base.device.type, enabled=False):
-            return self.own(base) + torch.tensordot(self.attention, self.received, 1)
+            borrowed: Tensor = torch.tensordot(self.attention, self.received, 1)
+        return self.own(base) + borrowed
 
 # %% ../../nbs/7_federated/10_fedweit.ipynb #4d9e1a2e
 class FedWeIT(FedAvg):
