@@ -1,4 +1,4 @@
-"""Every experiment notebook runs through papermill, on a tiny model."""
+"""Every experiment notebook runs, on a tiny model."""
 
 import json
 from pathlib import Path
@@ -16,10 +16,15 @@ NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ip
 FEW = {
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
     "benchmark": {"methods": "uniprompt,os-prompt"},
+    "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
+    | {"modalities": "ensemble", "cases": 2, "limit": 8},
+    "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
 }
 WRITES = {
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
+    "referral": {"misses.csv": 8, "foreign.csv": 9, "maps.csv": 1},
+    "powderless": {"counts.csv": 12, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
     "prompts": {"spread.csv": 6, "similarity.csv": 4},
 }
 
@@ -32,6 +37,24 @@ def shared(tmp_path_factory):
     return {"sites": sites, "runs": folder / "runs", "test_share": 0.3}
 
 
+@pytest.fixture(autouse=True)
+def no_kernel(monkeypatch, run_notebook):
+    """papermill sets the parameters, and a fork runs the cells: kernels start slowly.
+
+    The wheel's test and that of several processes start real ones.
+    """
+
+    def execute(source, draft, values, prepare=papermill.execute_notebook, **options):
+        prepare(source, draft, values, prepare_only=True, **options)
+        text = Path(draft).read_text("utf-8")
+        Path(draft).write_text(
+            text.replace("skip_exec: true", "skip_exec: false"), "utf-8"
+        )
+        run_notebook(draft, save=True)
+
+    monkeypatch.setattr(papermill, "execute_notebook", execute)
+
+
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
     name, known = notebook.stem, papermill.inspect_notebook(str(notebook))
@@ -39,7 +62,7 @@ def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
     if "text_backbone" in known:
         given["text_backbone"] = request.getfixturevalue("text_backbone")
     if name in WRITES:
-        given |= shared
+        given |= {key: value for key, value in shared.items() if key in known}
     cells = json.loads(experiment(name, tmp_path, **given).read_text("utf-8"))["cells"]
     assert any("data" in output for cell in cells for output in cell.get("outputs", []))
     for file, rows in WRITES.get(name, {}).items():

@@ -28,12 +28,13 @@ from ..data.files import PathLike
 from ..data.images import read_image
 from ..data.inputs import list_inputs
 from ..data.phantoms import write_phantom_sites
-from ..data.settings import require
+from ..data.settings import profile_values, require
 from ..learning.checkpoint import Checkpoint
 from ..learning.model import LearnedSite, Model, build
 from ..learning.phases import Lesson, prepare, train_epoch
 from ..learning.prediction import predict_inputs
 from ..learning.stage import loader_for, make_accelerator
+from ..methods.contract import Fit
 from ..methods.registry import make_recipe
 from ..models.backbone import Backbone, has_native_bf16
 from ..scoring.compute import count_gmacs, plain_products
@@ -110,7 +111,8 @@ def _training(
         make_accelerator(),
         Checkpoint(None, {}),
     )
-    step, optimizer = prepare(lesson, method.phases()[0])
+    fit = next(phase for phase in method.phases() if isinstance(phase, Fit))
+    step, optimizer = prepare(lesson, fit)
 
     def work() -> float:
         with plain_products() if plain else nullcontext():
@@ -138,6 +140,31 @@ def _peak_gmacs(model: Model) -> float:
     return float(len(inputs) * layer.weight.numel() / best / 1e9)
 
 # %% ../../nbs/8_apps/04_bench.ipynb #7aeb3724
+def _uncertainty(
+    model: Model, paths: list[str], cache: Cache, rounds: int
+) -> dict[str, dict[str, float]]:
+    def training(method: str, paths: list[str], **chosen: Any) -> _Work:
+        recipe = make_recipe(method, "cpu", chosen | {"precision": "fp32"})
+        grown = build(recipe, model.method.backbone, model.sites * 2)
+        return _training(grown, paths, cache)
+
+    seconds = _race(
+        {name: training(name, paths) for name in ("powder", "powderless")}, rounds
+    )
+    paper = profile_values("paper", "federated")
+    sampler = {name: paper[name] for name in paper if name.startswith("sgld")}
+    slow, few = (
+        training("powderless", paths[:2], **sampler),
+        training("powder", paths[:2]),
+    )
+    plain, start = _race({"powder": few}, rounds)["powder"], time.perf_counter()
+    slow()
+    return {
+        "uncertainty_time": _ratio(seconds["powderless"], seconds["powder"]),
+        "paper_sampler_time": _ratio([time.perf_counter() - start] * rounds, plain),
+    }
+
+# %% ../../nbs/8_apps/04_bench.ipynb #48250f65
 _RATIOS = {
     "train_fp32": ("stock training", "training"),
     "train_all_levers": ("stock training", "training, all levers"),
@@ -203,6 +230,7 @@ def bench(
         ours = _prediction(model, files["given"][:8])()[["p_a", "p_b"]].to_numpy()
         gap = np.abs(ours - stock.predict(files["given"][:8]).numpy()).max()
         seconds = _race(_contenders(model, stock, files, cache), rounds)
+        uncertainty = _uncertainty(model, files["given"], cache, rounds)
     fastest = seconds.get(
         "training, bf16 and half", seconds["training, half the patches"]
     )
@@ -228,7 +256,8 @@ def bench(
             name: _ratio(times[first], times[second])
             for name, (first, second) in _RATIOS.items()
             if second in times
-        },
+        }
+        | uncertainty,
         "images_per_second": rates,
         "peak_gmacs_per_second": peak,
         "share_of_peak": {

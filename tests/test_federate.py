@@ -1,0 +1,159 @@
+"""Simulated federations and clinical fields, through the command line."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import edit_labels
+
+from medcl_nb import Learner, Results, Site, federate
+from medcl_nb.data.phantoms import write_phantom_cases
+from medcl_nb.federated.centre import Centre
+from medcl_nb.federated.coordinator import Coordinator
+from medcl_nb.federated.messages import pack, unpack
+from medcl_nb.learning.stage import loader_for
+from medcl_nb.methods.registry import FEDERATED
+
+SECRETS = ["secretive", "patient-", "case-0", ".png", "synthetic-"]
+
+
+@pytest.fixture
+def noted(sites):
+    """The three sites, each with a column of clinical notes."""
+    for site in sites:
+        edit_labels(site, note=lambda rows: [f"secretive {n % 3}" for n in rows.index])
+    return sites
+
+
+def leaks(message, pictures):
+    """What a message gives away: words, or a run of some image's pixels."""
+    text = message.decode("latin-1").lower()
+    found = [word for word in SECRETS if word in text]
+    header, tensors = unpack(message)
+    found += sorted(
+        header.keys() - {"format", "terms", "task", "round", "tasks", "counts"}
+    )
+    values = [value.float().flatten().numpy() for value in tensors.values()]
+    numbers = np.concatenate([np.zeros(0, np.float32), *values])
+    rows = pictures.reshape(-1, pictures.shape[-1])
+    held = np.isin(rows, numbers).all(axis=1)
+    return found + ["pixels"] * bool(held.any())
+
+
+@pytest.mark.parametrize("method", sorted(FEDERATED.keys() - {"powderless-local"}))
+def test_no_message_holds_an_image_a_name_or_a_note(
+    method, noted, backbone, text_backbone, tmp_path, monkeypatch
+):
+    messages, answer = [], Centre.answer
+
+    def recorded(centre, offer):
+        messages.extend([offer, answer(centre, offer)])
+        return messages[-1]
+
+    monkeypatch.setattr(Centre, "answer", recorded)
+    monkeypatch.setattr(Results, "save", lambda *_: None)  # reports take time
+    chosen = {"backbone": backbone, "pixels": 32, "text_columns": "note", "limit": 8}
+    if method != "fed-ridge":
+        chosen |= {"text_backbone": text_backbone, "epochs": 1}
+    if "rounds" in Learner(method, **chosen).settings:
+        chosen |= {"rounds": 1}
+    out = tmp_path / "out"
+    results = federate([noted[:2], noted[2:]], out, method, test_share=0.3, **chosen)
+    assert results.bytes == sum(map(len, messages))
+
+    learner = Learner.load(out / "centre-1")
+    cases = pd.concat(Site.open(site).cases for site in noted)
+    (batch,) = loader_for(learner._model, None).batches(cases, len(cases))
+    pictures = batch.images.contiguous().numpy()
+    assert not [leak for message in messages for leak in leaks(message, pictures)]
+    assert not any(str(tmp_path.parent).encode() in message for message in messages)
+    telling = pack({"note": cases["image"].iloc[0]}, {"x": batch.images[3]})
+    assert leaks(telling, pictures) == ["case-0", ".png", "note", "pixels"]
+
+    said = learner.predict(noted[0] / "labels.csv", site="synthetic-clear")
+    tested = results.predictions.query("site == 'synthetic-clear'")
+    again = said.set_index("image").loc[tested["image"], "p_benign"]
+    np.testing.assert_allclose(again, tested["p_benign"], atol=1e-4)
+
+
+def test_a_federation_resumes_and_counts_nothing_twice(
+    medcl, sites, tiny, tmp_path, monkeypatch
+):
+    a, b, c = sites
+    words = ["federate", "--centre", f"{a},{b}", "--centre", c, "--pace", "1,3", *tiny]
+    words += ["--method", "powderless", "--test-share", "0.3", "--limit", "8", "--out"]
+    assert "bytes sent" in medcl(*words, tmp_path / "unbroken").out
+
+    save, saves = Coordinator._save, []
+
+    def stop_at_every_third(coordinator):
+        saves.append(coordinator.merges)
+        if len(saves) % 3 == 0:
+            raise KeyboardInterrupt
+        save(coordinator)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Coordinator, "_save", stop_at_every_third)
+        for _ in range(2):
+            medcl(*words, tmp_path / "stopped", status=130)
+    medcl(*words, tmp_path / "stopped")
+    one, other = (Results.load(tmp_path / name) for name in ("unbroken", "stopped"))
+    pd.testing.assert_frame_equal(one.predictions, other.predictions, check_exact=True)
+    assert one.bytes == other.bytes
+    assert {"centre", "p_unknown", "refer"} <= set(one.predictions)
+    assert "sent again" in (tmp_path / "stopped/centre-1/sent.log").read_text("utf-8")
+    saved = json.loads((tmp_path / "stopped/results.json").read_text("utf-8"))
+    assert (saved["fa"], saved["fece"]) == (one.fa, one.fece)
+
+    model = tmp_path / "stopped/centre-2"
+    assert "only with them" in medcl("learn", model, a, status=2).err
+    changed = medcl(*words, tmp_path / "stopped", "--lr", "0.1", status=2)
+    assert "holds another run" in changed.err
+
+
+@pytest.mark.parametrize(
+    "more, cause",
+    [
+        (["--method", "uniprompt"], "not a federated method"),
+        (["--pace", "1"], "one for each centre"),
+        (["--text-columns", "itch"], "no clinical column 'itch'"),
+        (["--test-share", "0"], "test split is empty"),
+    ],
+)
+def test_mistakes_are_named(more, cause, medcl, sites, tiny, tmp_path):
+    centres = ["--centre", sites[0], "--centre", sites[1]]
+    said = medcl(
+        "federate", *centres, *tiny, *more, "--out", tmp_path / "out", status=2
+    )
+    assert cause in said.err
+
+
+@pytest.mark.parametrize("method", ["ridge", "powderless"])
+def test_one_hospital_learns_from_images_and_fields(
+    method, medcl, tiny, text_backbone, tmp_path
+):
+    site = write_phantom_cases(tmp_path, images=64, size=32)
+    edit_labels(site, finding=lambda rows: "looks like " + rows["label"])
+    flags = ["--method", method, "--text-columns", "itch,region,finding", *tiny]
+    flags += ["--text-backbone", text_backbone] * (method == "powderless")
+    said = medcl("learn", tmp_path / "model", site, *flags)
+    assert re.findall(r"column '(\w+)' gives the label away", said.err) == ["finding"]
+    for path in (tmp_path / "model").rglob("*.*"):
+        assert b"looks like" not in path.read_bytes(), path
+
+    image, out = "images/case-0000.png", tmp_path / "said.csv"
+    rows = [
+        (image, "yes", "épaule, 背部", "long " * 400),
+        (image, "yes", "épaule, 背部", "long " * 400 + "melanoma"),
+        (image, "", "", ""),
+        ("", "yes", "back", ""),
+    ]
+    table = pd.DataFrame(rows, columns=["image", "itch", "region", "finding"])
+    table.to_csv(site / "new.csv", index=False)
+    medcl("predict", tmp_path / "model", site / "new.csv", "--out", out)
+    said = pd.read_csv(Path(out))
+    assert list(said["basis"]) == [*["image and text"] * 2, "image only", "text only"]
+    assert said["p_melanoma"].nunique() == 4  # the end of a long text counts too
