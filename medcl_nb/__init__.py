@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .data.check import check
     from .data.errors import InputError
     from .data.sites import Site
+    from .federated.invitations import invite
+    from .federated.joining import join
+    from .federated.serving import serve
     from .federated.simulation import federate
     from .learning.check_method import check_method
     from .learning.compare import compare
@@ -52,6 +55,9 @@ __all__ = [
     "demo",
     "experiment",
     "federate",
+    "invite",
+    "join",
+    "serve",
 ]
 
 _HOMES = {
@@ -76,6 +82,9 @@ _HOMES = {
     "demo": "apps.demo",
     "experiment": "apps.experiments",
     "federate": "federated.simulation",
+    "invite": "federated.invitations",
+    "join": "federated.joining",
+    "serve": "federated.serving",
 }
 
 

@@ -129,6 +129,21 @@ def _learn(given: _Given) -> None:
     _holds(folder, learner.learn(given.pop("site"), out=folder, **given))
 
 
+def _invite(given: _Given) -> None:
+    for name, path in medcl_nb.invite(given.pop("dir"), **given).items():
+        print(f"{path} holds a secret key. Give it to {name} alone.")
+
+
+def _serve(given: _Given) -> int:
+    table = medcl_nb.serve(given.pop("dir"), **given)
+    print(table.to_string(index=False))
+    return 3 if table["status"].str.startswith("refused").any() else 0
+
+
+def _join(given: _Given) -> None:
+    _holds(given["model"], medcl_nb.join(sites=given.pop("site"), **given))
+
+
 def _remove_site(given: _Given) -> None:
     folder, learner = given["model"], _load(given)
     (learner.forget(given["name"]) if "name" in given else learner.rollback()).save(
@@ -219,6 +234,9 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "export": _export,
     "compare": _compare,
     "federate": _federate,
+    "invite": _invite,
+    "serve": _serve,
+    "join": _join,
     "experiment": _experiment,
     "bench": _bench,
 }

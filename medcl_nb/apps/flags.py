@@ -227,6 +227,45 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
         | SITE
         | _NEW_CLASS,
     ),
+    "invite": (
+        "Make a federation's certificate, and an invitation for each centre.",
+        "dir",
+        {
+            "address": _flag("where the centres will dial", metavar="HOST:PORT"),
+            "centres": _flag("the names to invite", required=True, metavar="A,B"),
+            "renew": _flag("replace the keys of those already invited", bool),
+        },
+    ),
+    "serve": (
+        "Coordinate real centres, and fix their method and settings. Resumes.",
+        "dir",
+        {
+            "from": _flag(
+                "take this model's method and settings, not what it has learned",
+                dest="from_model",
+                metavar="MODEL",
+            ),
+            "listen": _flag("where to listen (127.0.0.1)", metavar="IP[:PORT]"),
+            "wait": _flag(
+                "for the others after a round's first answer (600)",
+                float,
+                metavar="SECONDS",
+            ),
+            "without": _flag("neither admit nor wait for these centres", metavar="A,B"),
+            "crop": SITE["crop"],
+        }
+        | {name: flag for name, flag in LEARNER.items() if name not in CACHE},
+    ),
+    "join": (
+        "Learn this centre's sites in order with a federation. Resumes.",
+        "invitation model site+",
+        MODEL
+        | CACHE
+        | {name: LEARNER[name] for name in ("text_columns", "limit")}
+        | {"set": LEARNER["set"] | {"help": "stop unless the federation has this"}}
+        | SITE
+        | _NEW_CLASS,
+    ),
     "experiment": (
         "Run a packaged notebook through papermill.",
         "name?",
@@ -259,6 +298,8 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
 _ARGUMENTS = {
     "site": "a folder, a label table or a site.toml",
     "model": "a model folder",
+    "dir": "the federation's folder, at the coordinator",
+    "invitation": "the centre's file from the coordinator",
     "input": "an image, a folder or a table",
     "source": "a folder of JPEG images (default: synthetic ones)",
 }

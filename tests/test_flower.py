@@ -1,0 +1,217 @@
+"""Real processes federate over TLS on loopback, and get the simulation's models."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from conftest import PRELOADED
+from safetensors.torch import load_file
+
+from medcl_nb import federate, invite
+from medcl_nb.apps.cli import main
+from medcl_nb.data.phantoms import write_phantom_cases
+from medcl_nb.federated.invitations import read_invitation
+from medcl_nb.federated.messages import pack, unpack
+from medcl_nb.models.checkpoints import write_tiny_checkpoint
+from medcl_nb.models.text import write_tiny_text_checkpoint
+
+PATIENCE = 300  # seconds; only a hang uses them up
+
+
+def _medcl(words, screen):
+    os.environ.update(MEDCL_PROGRESS="0", no_proxy="127.0.0.1")
+    torch.set_num_threads(1)
+    sys.stdout = sys.stderr = open(screen, "a", buffering=1, encoding="utf-8")
+    sys.exit(main(words))
+
+
+@dataclass
+class Running:
+    process: multiprocessing.Process
+    screen: Path
+
+    def says(self, text, times=1):
+        end = time.monotonic() + PATIENCE
+        while True:
+            alive, said = self.process.is_alive(), self.screen.read_text("utf-8")
+            if said.count(text) >= times:
+                return
+            assert alive and time.monotonic() < end, said
+            time.sleep(0.05)
+
+    def ends(self, status=0):
+        self.process.join(PATIENCE)
+        assert self.process.exitcode == status, self.screen.read_text("utf-8")
+        return self.screen.read_text("utf-8")
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Start a command in a process of its own, forked from one that has torch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    forks, started = multiprocessing.get_context("forkserver"), []
+    forks.set_forkserver_preload(PRELOADED)
+
+    def run(*words):
+        (screen := tmp_path / f"{len(started)}-{words[0]}.txt").touch()
+        process = forks.Process(target=_medcl, args=[list(map(str, words)), screen])
+        process.start()
+        started.append(Running(process, screen))
+        return started[-1]
+
+    yield run
+    for running in started:
+        running.kill()
+
+
+@pytest.fixture
+def join(start, backbone):
+    def run(name, sites, *flags, weights=backbone):
+        invitation = f"hub/invitations/{name}.json"
+        return start("join", invitation, name, *sites, "--backbone", weights, *flags)
+
+    return run
+
+
+@pytest.fixture
+def address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    one, two, three, four = (
+        write_phantom_cases(folder / "all", 40, 32, seed).rename(folder / f"site{seed}")
+        for seed in range(4)
+    )
+    return {"A": [one, two], "B": [three], "C": [four]}
+
+
+def weights_of(folder):
+    files = json.loads(Path(folder, "model.json").read_text("utf-8"))["files"]
+    return load_file(Path(folder, files[""]))
+
+
+def assert_simulated(tasks, method, **settings):
+    """The centres' models are the simulation's. Gives its results."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    results = federate(list(tasks.values()), "simulated", method, **settings)
+    torch.set_num_threads(threads)
+    for number, name in enumerate(tasks, 1):
+        expected = weights_of(f"simulated/centre-{number}")
+        torch.testing.assert_close(weights_of(name), expected)
+    return results
+
+
+def test_three_centres_survive_two_kills_and_a_stranger(
+    start, join, medcl, address, tasks, tiny, backbone
+):
+    text = write_tiny_text_checkpoint(Path("text").resolve())
+    own = ["--text-columns", "itch,age", "--text-backbone", text]
+    options = {"text_blocks": 2, "sgld_steps": 2}
+    more = [f"--set={name}={value}" for name, value in options.items()]
+    medcl("invite", "hub", "--address", address, "--centres", "A,B,C")
+    a, b = (join(name, tasks[name], *own) for name in "AB")  # before the coordinator
+    a.says("Waiting for the coordinator")
+    hub = start("serve", "hub", "--method", "powderless", *tiny, *own, *more)
+    b.says("Answered")
+    b.kill()
+
+    forged = json.loads(Path("hub/invitations/C.json").read_text("utf-8"))
+    forged["key"] = read_invitation(invite("other", address, centres="C")["C"]).key
+    Path("hub/invitations/stranger.json").write_text(json.dumps(forged), "utf-8")
+    assert "turned this invitation away" in join("stranger", tasks["C"], *own).ends(2)
+    hub.says("Turned away a caller")
+    assert not Path("stranger/sent.log").exists()
+
+    c = join("C", tasks["C"], *own)
+    hub.says("Exchange 1, with A, B, C")
+    a.says("Answered", times=2)  # this answer dies with the coordinator
+    hub.kill()
+    hub, b = start("serve", "hub"), join("B", tasks["B"], *own)
+    for centre in a, b, c:
+        assert "Clinical columns read: itch,age" in centre.ends()
+    table = hub.ends()
+    assert "Exchange 4, with A." in table and "Exchange 5" not in table
+    assert "sent again" in Path("A/sent.log").read_text("utf-8")
+
+    options |= {"backbone": backbone, "pixels": 32, "epochs": 2, "text_backbone": text}
+    results = assert_simulated(tasks, "powderless", text_columns="itch,age", **options)
+    for number, name in enumerate(tasks, 1):
+        traffic = results.info["bytes_by_centre"][f"centre-{number}"]
+        row = [name, len(tasks[name]), traffic["sent"], traffic["received"], "ok"]
+        assert " ".join(map(str, row)) in " ".join(table.split())
+        medcl("predict", name, tasks[name][-1] / "labels.csv", "--out", f"{name}.csv")
+        assert (pd.read_csv(f"{name}.csv")["status"] == "ok").sum() == 40
+
+
+def send_nan(invitation):
+    """Be a centre with a broken update, and give what the coordinator says to it."""
+    from medcl_nb.federated.flower import dialled
+
+    with dialled(read_invitation(invitation)) as line:
+        for _ in range(PATIENCE * 10):
+            kind, content = line.receive() or ("", b"")
+            if kind == "refused":
+                return content.decode()
+            if kind:
+                line.reply(pack(unpack(content)[0], {"gram": torch.tensor(torch.nan)}))
+            time.sleep(0.1)
+
+
+def test_ridge_goes_on_past_the_late_the_killed_and_the_refused(
+    start, join, medcl, address, tasks, tiny, backbone
+):
+    medcl("invite", "hub", "--address", address, "--centres", "A,B,broken")
+    hub = start("serve", "hub", "--wait", "0", *tiny)
+    a = join("A", tasks["A"])
+    hub.says("Going on without B, broken")
+    hub.says("Exchange 2, with A")
+    a.kill()
+    a = join("A", tasks["A"])  # the coordinator still counts it as connected
+
+    assert "NaN" in send_nan("hub/invitations/broken.json")
+    hub.says("Refused the update of broken: 'gram' holds NaN")
+    other = write_tiny_checkpoint(Path("other").resolve(), seed=1)
+    assert "another backbone" in join("B", tasks["B"], weights=other).ends(2)
+    assert "another process" in medcl("serve", "hub", status=2).err
+    medcl("invite", "hub", "--centres", "C")
+    for centre in join("B", tasks["B"]), join("C", tasks["C"]), a:
+        centre.ends()
+    said = hub.ends(3)
+    assert "refused: 'gram' holds NaN" in said and other not in said
+    assert_simulated(tasks, "ridge", backbone=backbone, pixels=32, epochs=2)
+
+    assert "has learned site0, site1" in join("A", tasks["A"]).ends()  # with no hub
+    assert "began with site0" in join("A", tasks["B"]).ends(2)
+
+
+@pytest.mark.parametrize("method, own", [("fedavg", {"rounds": 2}), ("powder", {})])
+def test_a_simulation_is_repeated_from_its_model(
+    start, join, medcl, address, tasks, backbone, method, own
+):
+    two = {name: tasks[name] for name in "AB"}
+    settings = {"backbone": backbone, "pixels": 32, "epochs": 2} | own
+    federate([tasks["C"]], "trial", method, **settings)
+    medcl("invite", "hub", "--address", address, "--centres", "A,B,absent")
+    hub = start("serve", "hub", "--from", "trial/centre-1", "--without", "absent")
+    for centre in [join(name, sites) for name, sites in two.items()]:
+        centre.ends()
+    assert "left out" in hub.ends()
+    assert_simulated(two, method, **settings)
