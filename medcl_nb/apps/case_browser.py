@@ -6,10 +6,13 @@
 __all__ = ['CaseBrowser']
 
 # %% ../../nbs/8_apps/21_case_browser.ipynb #5b34e887
+import io
+from contextlib import redirect_stderr
 from functools import lru_cache
 from typing import Any
 
 import ipywidgets
+import pandas as pd
 from matplotlib.figure import Figure
 
 from .widgets import Live
@@ -50,7 +53,7 @@ class CaseBrowser(Live):
         self._inputs = list_inputs(inputs, names, **table_options)
         self._explain = lru_cache(64)(self._explained)
         cases = [
-            (f"{row + 1}. {image or '(no image)'}", row)
+            (f"{row + 1}. {'…' * (len(image) > 32)}{image[-32:] or '(no image)'}", row)
             for row, image in enumerate(self._inputs["image"])
         ]
         self.case = ipywidgets.Dropdown(options=cases, description="Case")
@@ -80,10 +83,13 @@ class CaseBrowser(Live):
     def _explained(self, row: int, kept: tuple[str, ...]) -> Explanation:
         case = self._inputs.iloc[[row]].reset_index(drop=True)
         if self.fields:
-            case["fields"] = [{name: case["fields"][0][name] for name in kept}]
+            case["fields"] = pd.Series(
+                [{name: case["fields"][0][name] for name in kept}]
+            )
             if not (kept or case["path"][0] or case["problem"][0]):
                 case["problem"] = "the case has no image, and no field is switched on."
-        answer = self._referee.predict(case).iloc[0]
+        with redirect_stderr(io.StringIO()):  # no progress bar for one image
+            answer = self._referee.predict(case).iloc[0]
         return explain_case(self._referee, case.iloc[0], answer, self._grid)
 
     @property

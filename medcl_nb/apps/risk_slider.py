@@ -34,7 +34,8 @@ of the cases.</p>
 {% if few %}<p class="warning">Too few patients for this risk of:
 {{ few | join(", ") }}. Such a class is never ruled out.</p>{% endif %}
 <p><small>Means over random halves of these test patients: one half calibrates, and the
-other is counted.</small></p>
+other is counted. On a dotted line the risk is so high that some cases fit no class,
+and referrals grow again.</small></p>
 """
 
 
@@ -46,17 +47,19 @@ def _draw(trials: pd.DataFrame, risk: float) -> Figure:
     figure = new_figure(7.5, 3.3)
     axes, lines, names = figure.add_subplot(), [], []
     referred = trials.groupby("risk").apply(_share_referred)
+    turn = referred[::-1].idxmin()
     for name, rows in trials.groupby("class"):
         missed = rows.set_index("risk")["missed"]
-        lines += axes.plot(referred, missed)
+        lines += axes.plot(referred.loc[:turn], missed.loc[:turn])
         colour = lines[-1].get_color()
+        axes.plot(referred.loc[turn:], missed.loc[turn:], ":", color=colour, alpha=0.6)
         axes.plot(referred[risk], missed[risk], "o", color=colour, ms=9, clip_on=False)
         names.append(short(str(name), 24))
     lines.append(axes.axhline(risk, color=GREY, linestyle="dashed"))
     names.append(f"risk {risk:g}")
     for text in figure.legend(lines, names, loc="outside right upper").get_texts():
         text.set(**LITERAL)
-    axes.set(xlabel="share of all cases referred", xlim=(0, 1), ylim=(0, 0.45))
+    axes.set(xlabel="share of all cases referred", xlim=(0, 1), ylim=0)
     axes.set_ylabel("wrong without referral")
     axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, 0))
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, 0))
@@ -85,7 +88,8 @@ class RiskSlider(Live):
     def table(self) -> pd.DataFrame:
         """Each class's shares at the chosen site and risk."""
         trials: pd.DataFrame = self._trials(self.site.value)
-        return trials[trials["risk"] == self.risk.value].set_index("class")
+        risk: float = self.risk.value
+        return trials[trials["risk"] == risk].set_index("class")
 
     def view(self) -> tuple[str, Figure]:
         rows, risk = self.table, self.risk.value

@@ -24,6 +24,7 @@ _STYLE = """<style>
 .medcl .warning { background: #fff3d6; color: #1c2530; padding: .4em .7em;
   border-left: 4px solid #b8560f }
 .medcl th, .medcl td { padding: .15em .8em; text-align: right; line-height: 1.4 }
+.medcl .widget-checkbox { margin-right: 1.2em }
 .medcl th:first-child { text-align: left; padding-left: 0 }
 </style>"""
 

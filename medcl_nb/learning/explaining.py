@@ -109,7 +109,8 @@ _PAGE = (
 <p>{{ notice }}</p>
 <p>Each region of an image, and each clinical field, was removed in turn. Red means that
 the answer's probability fell without it, and blue that it rose. This shows what the
-model uses. It does not show that the model is right.</p>
+model uses. It does not show that the model is right. A map of one colour all over means
+that the model reacts to any removal: then compare its regions with each other.</p>
 {% for answer, picture in cases %}<h2>{{ loop.index }}. {{ answer.image }}</h2>"""
     + VERDICT
     + """{% if picture %}<img src="data:image/png;base64,{{ picture }}"

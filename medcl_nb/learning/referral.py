@@ -133,6 +133,11 @@ class Referee:
         chosen = kept.get(site or next(reversed(kept), ""))
         self.stale = chosen is not None and chosen.weights != weights_digest(model)
         self.calibration = None if self.stale else chosen
+        if self.calibration and set(self.calibration.classes) - set(model.classes):
+            raise InputError(
+                f"The calibration for {self.calibration.site} is damaged: it names "
+                "classes that the model lacks. Run `medcl calibrate` again."
+            )
         if chosen is None:
             self.notice = (
                 f"The model is not calibrated{f' for {site}' * bool(site)}: nothing "

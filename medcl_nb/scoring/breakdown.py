@@ -78,9 +78,10 @@ def referral_counts(cases: pd.DataFrame) -> pd.DataFrame:
     return counts[np.isfinite(referred)].groupby("label").sum()
 
 # %% ../../nbs/2_scoring/07_breakdown.ipynb #71134bd5
-def _groups(column: "pd.Series[Any]") -> "pd.Series[str]":
+def _groups(column: "pd.Series[Any]") -> "pd.Series[Any]":
     text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
-    numbers = pd.to_numeric(text, errors="coerce").replace([np.inf, -np.inf], np.nan)
+    dotted = text.str.replace(r"^([+-]?\d+),(\d{1,2})$", r"\1.\2", regex=True)  # 20,5
+    numbers = pd.to_numeric(dotted, errors="coerce").replace([np.inf, -np.inf], np.nan)
     if numbers.nunique() > 10:
         edges = numbers.quantile([0.25, 0.5, 0.75], interpolation="lower").to_numpy()
         bands = numbers.groupby(np.searchsorted(edges, numbers))

@@ -65,6 +65,7 @@ thead th { vertical-align: bottom; border-color: #64748b; overflow-wrap: normal 
 td { white-space: nowrap; font-variant-numeric: tabular-nums }
 tbody th { font-weight: 500; min-width: 7rem; max-width: 19rem }
 tbody th, .text { text-align: left; white-space: normal; overflow-wrap: anywhere }
+thead th.text { overflow-wrap: normal }
 small { color: #55606e; font-size: .8rem; font-weight: 400 }
 td small, th small { display: block }
 .guess { color: #9a4508 }

@@ -20,8 +20,8 @@ from .tasks import task_table
 _SUMMARY = """
 <h2>In short</h2><ul>
 <li>{% if tasks %}{{ centres | length }} centre{{ "s" if centres | length > 1 }} learned
-{{ sites | length }} task{{ "s" if sites | length > 1 }} in a federation. Each task was
-then tested, in all
+{{ sites | length }} task{{ "s" if sites | length > 1 }} in a federation. The tasks were
+then tested
 {% elif not scores.in_turn %}A finished model was tested at {{ sites | length }}
 site{{ "s" if sites | length > 1 }},
 {% elif sites | length > 1 %}The model learned {{ sites | length }} sites, one after

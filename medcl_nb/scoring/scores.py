@@ -46,7 +46,8 @@ def referred_of(table: pd.DataFrame) -> Floats:
     """Per row, 1 if it was referred, 0 if not, and NaN if the model did not say."""
     if "refer" not in table:
         return np.full(len(table), np.nan)
-    return table["refer"].astype(str).map({"True": 1, "False": 0}).to_numpy(float)
+    said = table["refer"].astype(str).map({"True": 1.0, "False": 0.0})
+    return np.asarray(said, dtype=float)
 
 
 def _require(good: Any, column: "pd.Series[Any]", cause: str) -> None:

@@ -100,7 +100,9 @@ class Explanation:
         )
         figure = new_figure(sum(widths), max(3.1, 1.1 + 0.22 * len(self.influence)))
         panels = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)[0]
-        title = f"{short(name, 40)}: probability {self.answer[f'p_{name}']:.0%}"
+        chance = f"{self.answer[f'p_{name}']:.0%}"
+        chance = {"0%": "under 1%", "100%": "over 99%"}.get(chance, chance)
+        title = f"{short(name, 40)}: probability {chance}"
         figure.suptitle(title + ". Red speaks for it.", size=11, **LITERAL)
         if self.pixels is not None and self.regions is not None:
             values = self.regions[..., self.classes.index(name)]
@@ -115,7 +117,7 @@ class Explanation:
 
 def _draw_regions(plain: Axes, axes: Axes, pixels: Pixels, values: Floats) -> None:
     plain.imshow(pixels)
-    axes.imshow(pixels.mean(2), cmap="gray", vmin=-80, vmax=255, extent=(0, 1, 0, 1))
+    axes.imshow(pixels.mean(2), cmap="gray", extent=(0, 1, 0, 1))
     reach = max(0.05, abs(values).max())
     drawn = axes.imshow(
         values, "bwr", vmin=-reach, vmax=reach, alpha=0.55, extent=(0, 1, 0, 1)
@@ -138,4 +140,5 @@ def _draw_fields(
     axes.set_yticks(rows, labels, size=9, **LITERAL)
     axes.set(xlim=(-reach, reach), ylim=(len(values) - 0.5, -0.5))
     axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, 0))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.set_title("Fall without a field", size=10)

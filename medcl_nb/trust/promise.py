@@ -7,7 +7,7 @@ __all__ = ['Calibration', 'read_calibration']
 
 # %% ../../nbs/4_trust/06_promise.ipynb #6d8edcf5
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -91,10 +91,12 @@ def read_calibration(saved: Mapping[str, Any]) -> Calibration:
         }
 
     rule = Rule(**tuples(saved["rule"]))
-    calibration = Calibration(**tuples(saved) | {"rule": rule})
+    calibration = replace(Calibration(**tuples(saved)), rule=rule)
     check_risk(rule.risk)
     sizes = {len(calibration.classes), len(rule.thresholds), len(rule.patients)}
     shares = all(0 <= threshold <= 1 for threshold in rule.thresholds)
-    if not (len(sizes) == 1 and shares and rule.temperature > 0):
+    sizes.add(len(set(calibration.classes)))
+    counts = all(isinstance(count, int) for count in rule.patients)
+    if not (len(sizes) == 1 and shares and counts and 0 < rule.temperature < np.inf):
         raise InputError(f"The calibration for {calibration.site} is damaged.")
     return calibration
