@@ -1,18 +1,25 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test export docs
+.PHONY: demo test lint suite export docs
 
 demo: .venv/installed
 	"$(BIN)/medcl" demo --out medcl-demo
 
 test: .venv/installed
+	@$(MAKE) --no-print-directory --keep-going -j2 lint suite
+
+lint: .venv/installed
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
-	MEDCL_PROGRESS=0 "$(BIN)/nbdev-test" --n-workers 0
-	"$(BIN)/pytest" -q -rs
+
+# The notebooks and tests/. The models are tiny, so each worker takes one thread.
+suite: .venv/installed
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -q -rsfE \
+		-n $(WORKERS) --dist loadgroup --no-loadscope-reorder --durations 15
 
 # After editing a notebook.
 export: .venv/installed

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import edit_labels
 from PIL import Image
 
 from medcl_nb import Learner, Results
@@ -14,11 +15,6 @@ from medcl_nb import Learner, Results
 
 def probabilities(path):
     return pd.read_csv(path).filter(regex="^p_")
-
-
-def edit_labels(site, change):
-    table = pd.read_csv(site / "labels.csv")
-    change(table).to_csv(site / "labels.csv", index=False)
 
 
 @pytest.fixture
@@ -118,6 +114,7 @@ def test_a_model_s_life(medcl, sites, tiny, tmp_path, predicted, backbone):
     assert "misspelling of 'malignant'" in medcl("learn", model, b, status=2).err
     assert "new class" in medcl("learn", model, b, "--new-class", "malignent").err
     medcl("export", model, tmp_path / "copy")
+    assert str(tmp_path.parent) not in (tmp_path / "copy/model.json").read_text()
     moved = shutil.copytree(backbone, tmp_path / "moved")
     assert predicted(tmp_path / "copy", "--backbone", moved).equals(predicted(model))
 

@@ -6,15 +6,10 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import edit_labels
 from PIL import Image
 
 from medcl_nb import InputError, Learner, Site, check
-
-
-def relabel(site, **columns):
-    pd.read_csv(site / "labels.csv").assign(**columns).to_csv(
-        site / "labels.csv", index=False
-    )
 
 
 def kinds(*sites):
@@ -40,9 +35,9 @@ def class_folders(sites, tmp_path):
 
 def test_a_label_map_is_inherited_only_beyond_doubt(medcl, sites, tiny, tmp_path):
     a, b, c = sites
-    relabel(a, label=np.arange(40) // 2 % 5)
-    relabel(b, label=np.arange(40) // 2 % 3)  # already in the model's classes
-    relabel(c, label=np.arange(40) // 2 % 2 + 3)
+    edit_labels(a, label=np.arange(40) // 2 % 5)
+    edit_labels(b, label=np.arange(40) // 2 % 3)  # already in the model's classes
+    edit_labels(c, label=np.arange(40) // 2 % 2 + 3)
     medcl("learn", tmp_path / "model", a, "--labels", "1=1,2=1,3=1,4=2", *tiny)
     medcl("learn", tmp_path / "model", b)
     assert "label map 3=1, 4=2" in medcl("learn", tmp_path / "model", c).err
@@ -53,8 +48,8 @@ def test_a_label_map_is_inherited_only_beyond_doubt(medcl, sites, tiny, tmp_path
 
 
 def test_numbers_from_a_spreadsheet_are_no_new_classes(medcl, sites, tiny, tmp_path):
-    relabel(sites[0], label=np.arange(40) // 2 % 2)
-    relabel(sites[1], label=np.arange(40) // 2 % 2 * 1.0)
+    edit_labels(sites[0], label=np.arange(40) // 2 % 2)
+    edit_labels(sites[1], label=np.arange(40) // 2 % 2 * 1.0)
     assert "similar-classes" in kinds(*sites[:2]) - kinds(sites[1])
     medcl("learn", tmp_path / "model", sites[0], *tiny)
     assert "'0.0=0'" in medcl("learn", tmp_path / "model", sites[1], status=2).err
@@ -117,7 +112,7 @@ def test_people_do_not_become_classes(medcl, sites, tiny, tmp_path, column):
 
 
 def test_one_class_in_the_training_part_is_one_class(sites):
-    relabel(
+    edit_labels(
         sites[0],
         split=lambda rows: rows["label"].map({"benign": "train", "malignant": "test"}),
     )
@@ -125,9 +120,9 @@ def test_one_class_in_the_training_part_is_one_class(sites):
 
 
 def test_doubtful_patient_ids_are_named(sites):
-    relabel(sites[0], patient=[f"{n // 2:0{1 + n % 2 * 2}}" for n in range(40)])
-    relabel(sites[1], patient="study 1")
-    relabel(sites[2], patient="#N/A")
+    edit_labels(sites[0], patient=[f"{n // 2:0{1 + n % 2 * 2}}" for n in range(40)])
+    edit_labels(sites[1], patient="study 1")
+    edit_labels(sites[2], patient="#N/A")
     for site, kind in zip(
         sites, ["similar-patients", "large-patient", "no-patient"], strict=True
     ):

@@ -36,6 +36,7 @@ from medcl_nb.models.checkpoints import write_tiny_checkpoint
 
 TRAIN, VALID, TEST = 11, 1, 3  # batches of 5, 5 and 1: no size divides by two
 RANDOM = {"der++", "moe-adapters", "ranpac"}  # replay or dropout: other draws
+NO_PICTURES = mock.patch("matplotlib.figure.Figure.savefig", mock.Mock())
 OWN = f"{Path(__file__).stem}:Tally"
 
 
@@ -113,6 +114,7 @@ def commands(root, out):
     }
 
 
+@NO_PICTURES
 def script(root):
     out, rank = root / "two", int(os.environ["RANK"])
     words, notes = commands(root, out), {"writes": [], "states": [], "said": {}}
@@ -209,6 +211,7 @@ class Launch:
         assert len(files) == 2, self.err
         self.first, self.second = (json.loads(file.read_text()) for file in files)
 
+    @NO_PICTURES
     def alone(self, *names):
         for name in names:
             main([str(word) for word in commands(self.root, self.one)[name]])

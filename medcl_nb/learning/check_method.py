@@ -10,7 +10,7 @@ import copy
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,6 +29,7 @@ from .model import Model, can_forget, grow, stages_of
 from .processes import need_one_process
 from ..methods.contract import Fit, Method
 from ..models.checkpoints import weight_hash, write_tiny_checkpoint
+from ..scoring.compute import plain_products
 
 # %% ../../nbs/6_learning/13_check_method.ipynb #3263dd75
 def _colour_site(folder: Path, name: str, colours: dict[str, int]) -> Site:
@@ -60,6 +61,11 @@ def _stopping_at_first_checkpoint() -> Iterator[None]:
 
     with mock.patch.object(Checkpoint, "save", save_and_stop), suppress(_Stop):
         yield
+
+
+def _uncounted() -> AbstractContextManager[Any]:
+    """A repeated lesson need not count its compute again, which is slow."""
+    return mock.patch("medcl_nb.learning.phases._costs", return_value=(0.0, 0.0))
 
 
 def _unmoved(before: Model, model: Model) -> list[str]:
@@ -111,15 +117,16 @@ def _clauses(
         not unmoved,
     )
     yield "an answer does not depend on its batch", same(answers(learner, -1, 5), after)
-    yield (
-        "one seed gives one result",
-        same(answers(Learner(method, **settings).learn(first)), before),
-    )
+    with _uncounted():
+        again = Learner(method, **settings).learn(first)
+    yield "one seed gives one result", same(answers(again), before)
     loaded = Learner.load(folder / "model", method)
     yield "a saved model gives the same answers", same(answers(loaded), before)
-    with _stopping_at_first_checkpoint():
+    with _uncounted():
+        with _stopping_at_first_checkpoint():
+            loaded.learn(second, out=folder / "model")
+        loaded = Learner.load(folder / "model", method)
         loaded.learn(second, out=folder / "model")
-    loaded = Learner.load(folder / "model", method).learn(second, out=folder / "model")
     yield (
         "loaded, interrupted and resumed, it learns the same",
         same(answers(loaded), after),
@@ -145,7 +152,10 @@ def check_method(method: str | type[Method], **settings: Any) -> list[str]:
     passed, level = [], log.level
     log.setLevel(logging.ERROR)
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            plain_products(),
+        ):  # faster when tiny
             trial: dict[str, Any] = {
                 "pixels": 32,
                 "epochs": 4,

@@ -122,7 +122,8 @@ class Ridge(Method):
         cross = torch.zeros_like(self.weights)
         for site in self.sites:
             cross[:, site.columns] += site.cross
-        self.solve(sum(site.gram for site in self.sites), cross)
+        nothing = torch.zeros_like(self.sites[0].gram)
+        self.solve(sum((site.gram for site in self.sites), nothing), cross)
 
     def solve(self, triangle: Tensor, cross: Tensor) -> None:
         """Set the weights from the pooled sums."""
