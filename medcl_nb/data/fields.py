@@ -96,6 +96,7 @@ def warn_of_giveaways(site: Site, names: Sequence[str]) -> None:
 
 # %% ../../nbs/1_data/17_fields.ipynb #63cb3399
 _PLACES = 256
+_NUMBER = r"[-+]?(\d{1,9}([.,]\d*)?|[.,]\d+)([eE][-+]?0?\d)?"
 
 
 def field_features(
@@ -106,7 +107,7 @@ def field_features(
     words = np.zeros((len(cases), _PLACES))
     for row, fields in enumerate(cases):
         for name, value in fields.items():
-            if re.fullmatch(r"[-+]?\d{1,9}([.,]\d+)?", value):
+            if re.fullmatch(_NUMBER, value):
                 numbers[row, names.index(name)] = float(value.replace(",", ".")), 1
                 continue
             parts = set(re.findall(r"[\u2e80-\ud7ff]|\w+|[+<>-]+", value.casefold()))
