@@ -39,13 +39,15 @@ class _Guest:
 
     def visit(self, line: "Line") -> None:
         """Answer until the coordinator says that this centre is done."""
-        pause = 0.0
+        pause, greeted = 0.0, False
         while True:
             time.sleep(pause)
             if (message := line.receive()) is None:
                 pause = min(pause + 0.05, 2)
                 continue
             (kind, content), pause = message, 0.0
+            if not (greeted := greeted or kind == "plan"):
+                continue  # left over from an earlier visit
             if kind == "done":
                 return
             if kind == "plan":
@@ -70,7 +72,7 @@ def _attend(invitation: PathLike, guest: _Guest, folder: Path) -> None:
         try:
             with dialled(card) as line:
                 log.info(f"Joined {card.address} as {card.centre}.")
-                told, pause = "", 0.0
+                told = ""
                 return guest.visit(line)
         except Disconnected as cause:
             if has_closed(folder):
