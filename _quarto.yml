@@ -6,6 +6,7 @@ format:
     toc: true
     css: styles.css
     html-math-method: mathml  # formulas work offline
+filters: [colab.lua]
 website:
   page-footer: "Research software, not a medical device."
   navbar:
@@ -20,7 +21,10 @@ website:
       - {section: Data, contents: "1_data/*"}
       - {section: Scoring, contents: "2_scoring/*"}
       - {section: Models, contents: "3_models/*"}
+      - {section: Trust, contents: "4_trust/*"}
       - {section: Methods, contents: "5_methods/*"}
       - {section: Learning, contents: "6_learning/*"}
+      - {section: Federation, contents: "7_federated/*"}
       - {section: Applications, contents: "8_apps/*"}
+      - {section: Reference, contents: "reference/*"}
 metadata-files: [nbdev.yml]

@@ -87,3 +87,22 @@ def test_notebook_outputs_show_no_path_of_their_author():
             assert not re.search(r"""[ "'(]/(tmp|home|Users|root|work)/""", shown), (
                 notebook
             )
+
+
+def test_every_link_to_a_notebook_leads_to_one():
+    pages = [*(ROOT / "nbs").rglob("*.ipynb"), *ROOT.glob("*.md")]
+    links = [
+        (page, target)
+        for page in pages
+        for target in re.findall(r"\]\(([^):#]+\.ipynb)", page.read_text("utf-8"))
+    ]
+    assert len(links) > 100
+    assert [link for link in links if not (link[0].parent / link[1]).exists()] == []
+
+
+def test_guides_and_experiments_begin_by_installing_in_colab():
+    for folder in "guides", "experiments":
+        for notebook in (ROOT / "nbs" / folder).glob("*.ipynb"):
+            cells = json.loads(notebook.read_text("utf-8"))["cells"]
+            first = next(cell for cell in cells if cell["cell_type"] == "code")
+            assert "%pip install" in "".join(first["source"]), notebook

@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_wheel_runs_the_demo_and_an_experiment(tmp_path, tiny, backbone):
+def test_the_wheel_runs_the_demo_an_experiment_and_a_federation(tmp_path, tiny, backbone):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)
     (wheel,), target = tmp_path.glob("*.whl"), tmp_path / "installed"
@@ -51,3 +51,6 @@ def test_the_wheel_runs_the_demo_and_an_experiment(tmp_path, tiny, backbone):
     assert (results["method"], results["settings"]["seed"]) == ("os-prompt++", 7)
     assert results["sites"] == ["synthetic-soft", "synthetic-clear"]
     assert "image/png" in (tmp_path / "experiment/continual.ipynb").read_text()
+
+    centres = [f"--centre={site}" for site in parameters["sites"].split(",")]
+    assert "bytes sent" in run(medcl, "federate", *centres, "--out", "both", *tiny)
