@@ -14,6 +14,7 @@ from medcl_nb.data.phantoms import write_phantom_sites
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
+    "scaling": {"centres": "1,2", "methods": "fedavg"},
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
     "benchmark": {"methods": "uniprompt,os-prompt"},
     "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
@@ -21,6 +22,7 @@ FEW = {
     "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
 }
 WRITES = {
+    "scaling": {"scaling.csv": 2},
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
     "referral": {"misses.csv": 8, "foreign.csv": 9, "maps.csv": 1},
