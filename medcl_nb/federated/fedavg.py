@@ -73,7 +73,7 @@ class SharedLayers(TaskHeads):
             self.readouts.append(
                 new := nn.Linear(self.backbone.width // 2, self.outputs)
             )
-            nn.init.xavier_normal_(new.weight)
+            nn.init.zeros_(new.weight)
             nn.init.zeros_(new.bias)
 
     @property

@@ -81,6 +81,7 @@ class PromptedTasks(TaskHeads):
         if self.use_images:
             self.heads.append(head := Head(self.backbone.width))
             head.grow(self.outputs)
+            nn.init.zeros_(head.weight)
 
     def pool(self, modality: str, task: int) -> Tensor:
         """The entries that `task` draws its prompts from."""
@@ -118,12 +119,13 @@ class Powder(PromptedTasks):
         power: float = 30,
         pooled_selection: bool = False,  # true: those of the centre's earlier tasks too
         dual_weight: float = 1.0,
+        remix: bool = False,  # true: a finished task takes each later mixture
         **shared: Any,
     ) -> None:
         super().__init__(backbone, **shared)
         require(top > 0, "top", top, "above 0")
         self.top, self.power, self.pooled_selection = top, power, pooled_selection
-        self.dual_weight = dual_weight
+        self.dual_weight, self.remix = dual_weight, remix
         self.tasks: Any = nn.ModuleList()
         self.register_buffer("federated", torch.tensor(False))
 
@@ -238,8 +240,10 @@ class Powder(PromptedTasks):
         count = len(self.tasks)
         for name in self.starts:
             library = self._own_library(name, count)
-            for number, task in enumerate(self.tasks):
-                task[name].take(self._parts(library, range(count), number))
+            for number in range(count) if self.remix else [count - 1]:
+                self.tasks[number][name].take(
+                    self._parts(library, range(count), number)
+                )
 
     def phases(self) -> list[Fit | Sweep]:
         if self.round == 0:
@@ -248,8 +252,8 @@ class Powder(PromptedTasks):
         if self.round is not None:
             return [fit, *self.referral()]
         keys = {name: self._own_library(name, -1).keys for name in self.starts}
-        remix = Sweep(lambda batch: {}, self._mix_alone, held_out=True)
-        return [self._signing(keys), fit, remix, *self.referral()]
+        remix = [Sweep(lambda batch: {}, self._mix_alone, held_out=True)] * self.remix
+        return [self._signing(keys), fit, *remix, *self.referral()]
 
     def refusal(self) -> str:
         mixed = "holds other centres' prompts, so it learns further only with them."
@@ -263,8 +267,10 @@ class Powder(PromptedTasks):
         if self.round == 0:
             self._keys = {name: keys.cpu() for name, keys in offer.items()}
             return
-        last = len(self.tasks) - 1
-        for number in range(last + 1) if self.round == CLOSING else [last]:
+        count = len(self.tasks)
+        for number in (
+            range(count * self.remix) if self.round == CLOSING else [count - 1]
+        ):
             for name, entries in self.tasks[number].items():
                 start = f"{name}/{number}/"
                 entries.take({key.removeprefix(start): offer[key] for key in offer})
@@ -286,7 +292,9 @@ class Powder(PromptedTasks):
             if round == 0:
                 offer[name] = hub.derived[name].keys
                 continue
-            for number in range(len(places)) if round == CLOSING else [task]:
+            for number in (
+                range(len(places) * self.remix) if round == CLOSING else [task]
+            ):
                 parts = self._parts(hub.derived[name], places, number)
                 offer |= {f"{name}/{number}/{key}": parts[key] for key in parts}
         return offer

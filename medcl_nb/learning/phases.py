@@ -120,7 +120,9 @@ def _costs(lesson: Lesson) -> tuple[float, float]:
     share = settings.patch_share if isinstance(phase, Fit) else 1
     with seeded("count"), method.backbone.running("fp32", share):
         with torch.no_grad():
-            inference = count_gmacs(lambda: method.eval().logits(batch))
+            method.eval()
+            inference = lesson.progress.inference_gmacs * len(batch.labels)
+            inference = inference or count_gmacs(lambda: method.logits(batch))
             if isinstance(phase, Sweep):
                 step = count_gmacs(lambda: phase.statistics(batch))
         if isinstance(phase, Fit):

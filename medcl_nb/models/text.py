@@ -49,7 +49,8 @@ def _read(name: str, **where: Any) -> tuple[Any, Any]:
             f"{name} is a {family} model. A text backbone is BERT or Qwen3."
         )
     extra = {"add_pooling_layer": False} if family == "bert" else {}
-    model = read_weights(name, attn_implementation="sdpa", **extra, **where)
+    # Texts are short, and the fused attention is slow in bf16 on a CPU.
+    model = read_weights(name, attn_implementation="eager", **extra, **where)
     return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
 
 # %% ../../nbs/3_models/08_text.ipynb #c3c25101
@@ -104,16 +105,19 @@ class TextEncoder(nn.Module):
         length = tokens.shape[1]
         prompts = length - pieces.real.shape[1]
         seen = nn.functional.pad(pieces.real, (prompts, 0), value=True)[:, None, None]
+        places = torch.arange(length, device=tokens.device)
+        if self.causal:
+            seen = seen & (places[:, None] >= places)
+        mask = torch.where(seen, 0.0, -torch.inf)
         output: Tensor
         if self.causal:
-            places = torch.arange(length, device=tokens.device)
             output = self.stock.layers[number](
                 tokens,
-                attention_mask=seen & (places[:, None] >= places),
+                attention_mask=mask,
                 position_embeddings=self.stock.rotary_emb(tokens, places[None]),
             )
         else:
-            output = self.stock.encoder.layer[number](tokens, seen)
+            output = self.stock.encoder.layer[number](tokens, mask)
         return output
 
     def pool(self, tokens: Tensor, pieces: Pieces) -> Tensor:
