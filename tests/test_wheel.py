@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_wheel_runs_the_demo_an_experiment_and_a_federation(tmp_path, tiny, backbone):
+def test_the_wheel_demonstrates_experiments_and_federates(tmp_path, tiny, backbone):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True)
     (wheel,), target = tmp_path.glob("*.whl"), tmp_path / "installed"

@@ -55,13 +55,16 @@ class StockUniPrompt:
         for number, layer in enumerate(self.layers):
             if number < self.method.prompted_blocks:
                 queries.append(tokens[:, number])
-                tokens = torch.cat([self.method.pool(queries[-1])[:, None], tokens], 1)
+                prompt = self.method.pools[0](queries[-1])
+                tokens = torch.cat([prompt[:, None], tokens], 1)
             tokens = layer(tokens)
         return self.method.head(tokens[:, len(queries)]), torch.stack(queries)
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         logits, queries = self._forward(images)
-        extra = self.method.expansion_weight * expansion_loss(self.method.pool, queries)
+        extra = self.method.expansion_weight * expansion_loss(
+            self.method.pools[0], queries
+        )
         return nn.functional.cross_entropy(logits, labels.to(self.device)) + extra
 
     def train(self, paths: Sequence[str]) -> None:

@@ -36,7 +36,7 @@ def _federation(
     log.info("Drawing synthetic cases of four classes.")
     site = Site.open(write_phantom_cases(out / "sites", images=280), test_share=0.25)
     with open_cache(cache) as shared:
-        return simulate(start, paired_tasks(*checked([site])), out, shared)
+        return simulate(start, paired_tasks(checked([site])[0]), out, shared)
 
 
 def demo(

@@ -21,7 +21,7 @@ from ..methods.contract import Method
 from ..methods.os_prompt import OSPrompt
 from ..methods.uniprompt import UniPrompt
 from ..models.pool import cosines
-from ..scoring.plots import _figure
+from ..scoring.plots import new_figure
 
 # %% ../../nbs/8_apps/13_prompt_maps.ipynb #b5613a80
 def _pools(method: Method) -> dict[str, list[Tensor]]:
@@ -120,7 +120,7 @@ def prompt_tables(
 
 def draw_prompts(points: pd.DataFrame, similarity: pd.DataFrame) -> Figure:
     """The tables `map` and `similarity`, side by side."""
-    figure = _figure(9, 3.4)
+    figure = new_figure(9, 3.4)
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
     for name, own in points.groupby("pool"):
         colour = "black" if name == "uniprompt" else None

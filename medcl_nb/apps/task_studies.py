@@ -61,7 +61,9 @@ def scored(results: Results, reference: Results | None = None) -> dict[str, Any]
     }
     for centre, own in tasks.groupby("centre"):
         row[f"fa_{centre}"], row[f"fece_{centre}"] = own[["accuracy", "ece"]].mean()
-    row |= tasks[["majority", "coverage", "accuracy_kept"]].mean().to_dict()
+    row |= {
+        name: tasks[name].mean() for name in ("majority", "coverage", "accuracy_kept")
+    }
     names = "fece", "fece_renormalised", "ece", "ece_floor", "bytes", "total_gmacs"
     return row | {name: getattr(results, name) for name in names}
 
@@ -104,7 +106,7 @@ def timing(bench: TaskBench, rows: Sequence[str], cases: int) -> pd.DataFrame:
     return pd.DataFrame(table, columns=names)
 
 # %% ../../nbs/8_apps/16_task_studies.ipynb #140a12eb
-_GRIDS = {
+_GRIDS: dict[str, Sequence[Any]] = {
     "dual_weight": (0, 1, 10),
     "energy_weight": (0.1, 0.5, 1),
     "sgld_step": (0.1, 1, 10),

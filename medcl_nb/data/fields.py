@@ -49,13 +49,13 @@ def with_fields(site: Site, names: Sequence[str]) -> pd.DataFrame:
         return site.cases
     rows, lacking = read_fields(site.fields, names)
     if lacking:
-        others = choices(lacking[0], site.fields) if site.fields.size else ""
+        others = choices(lacking[0], map(str, site.fields)) if site.fields.size else ""
         raise InputError(
             f"{site.cases['file'].iloc[0]}: there is no clinical column "
             f"{lacking[0]!r}. The image, label, patient and split cannot serve as one. "
             f"If this site does not record it, add it empty. {others}"
         )
-    return site.cases.assign(fields=rows)
+    return site.cases.assign(fields=np.array(rows, dtype=object))
 
 
 def phrases(fields: Fields) -> str:
@@ -65,7 +65,7 @@ def phrases(fields: Fields) -> str:
 # %% ../../nbs/1_data/17_fields.ipynb #83b8b7ab
 def _predicts(values: "pd.Series[str]", labels: "pd.Series[str]") -> bool:
     table = pd.crosstab(values, labels)
-    others = table.loc[values].to_numpy(copy=True)  # (rows, classes)
+    others = table.reindex(values).to_numpy(copy=True)  # (rows, classes)
     rows, own = np.arange(len(values)), table.columns.get_indexer(pd.Index(labels))
     others[rows, own] -= 1
     errors = 1 - np.mean((others.argmax(1) == own) & (others.max(1) > 0))

@@ -124,5 +124,5 @@ def list_inputs(
     if not rows:
         raise InputError("No images were given.")
     table = pd.DataFrame(rows, columns=["image", "path", "problem"], dtype=str)
-    fields = [known for _, some in found for known in some]
+    fields: list[Any] = [known for _, some in found for known in some]
     return table.assign(fields=fields) if text_columns else table

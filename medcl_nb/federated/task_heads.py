@@ -35,11 +35,10 @@ def image_steps(
     def step(number: int, tokens: Tensor) -> Tensor:
         if number < len(prompts) and (prompt := prompts[number]) is not None:
             tokens = torch.cat([prompt, tokens], dim=1)
-        if number < len(blocks) - 1:
-            tokens = blocks[number](tokens)
-        else:
-            tokens = backbone.norm(blocks[number](tokens, only=shift)[:, 0])
-        return tokens
+        last = number == len(blocks) - 1
+        output = blocks[number](tokens, only=shift if last else None)
+        stepped: Tensor = backbone.norm(output[:, 0]) if last else output
+        return stepped
 
     return [functools.partial(step, number) for number in range(len(blocks))]
 

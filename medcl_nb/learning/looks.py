@@ -60,7 +60,9 @@ class Sightings:
         has = slice(None) if batch.pictured is None else batch.pictured
         rows, steps = batch.rows[has].cpu().numpy(), self._method.backbone.preprocessing
         pixels = batch.images[has].permute(0, 2, 3, 1).cpu().numpy()
-        self.blank[rows] = is_blank(pixels * np.float32(steps.std) / steps.scale)
+        self.blank[rows] = is_blank(
+            pixels * np.array(steps.std, np.float32) / steps.scale
+        )
         if self.features.size:
             found = _features(self._method, batch.images)[has]
             self.features[rows] = found.double().cpu().numpy()

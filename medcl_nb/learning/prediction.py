@@ -51,7 +51,7 @@ def groups_of(sites: Sequence[Site], by: str | Sequence[str]) -> pd.DataFrame:
         values = {f"by_{name}": [row.get(name, "") for row in rows] for name in names}
         tables.append(site.cases[["image"]].assign(site=site.name, **values))
     if nowhere:
-        known = sorted({column for site in sites for column in site.fields})
+        known = sorted({str(column) for site in sites for column in site.fields})
         raise InputError(
             f"No site has a column {nowhere[0]!r} to score by. "
             + choices(nowhere[0], known) * bool(known)

@@ -152,9 +152,8 @@ class Backbone(nn.Module):
                 tokens = block(tokens)
             return tokens.flatten(1)
 
-        return self.frozen(images, f"trunk {blocks}", compute).unflatten(
-            1, (-1, self.width)
-        )
+        flat = self.frozen(images, f"trunk {blocks}", compute)
+        return flat.reshape(len(flat), -1, self.width)
 
     @torch.no_grad()
     def frozen(

@@ -109,16 +109,15 @@ class TextEncoder(nn.Module):
         if self.causal:
             seen = seen & (places[:, None] >= places)
         mask = torch.where(seen, 0.0, -torch.inf)
-        output: Tensor
         if self.causal:
-            output = self.stock.layers[number](
+            tokens = self.stock.layers[number](
                 tokens,
                 attention_mask=mask,
                 position_embeddings=self.stock.rotary_emb(tokens, places[None]),
             )
         else:
-            output = self.stock.encoder.layer[number](tokens, mask)
-        return output
+            tokens = self.stock.encoder.layer[number](tokens, mask)
+        return torch.as_tensor(tokens)
 
     def pool(self, tokens: Tensor, pieces: Pieces) -> Tensor:
         """The embeddings `(texts, width)` after the last block."""
