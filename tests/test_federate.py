@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -112,6 +114,39 @@ def test_a_federation_resumes_and_counts_nothing_twice(
     assert "only with them" in medcl("learn", model, a, status=2).err
     changed = medcl(*words, tmp_path / "stopped", "--lr", "0.1", status=2)
     assert "holds another run" in changed.err
+
+
+def test_a_model_says_which_head_answers(medcl, tiny, tmp_path):
+    names = "north/2024", "south/2024", "west"
+    a, b, c = (
+        Path(shutil.move(write_phantom_cases(tmp_path, 64, 32, seed), tmp_path / name))
+        for seed, name in enumerate(names)
+    )
+    edit_labels(b, lambda rows: rows[rows["label"] != "melanoma"])
+    edit_labels(c, label=lambda rows: rows["label"].str.upper())
+    out, centres = tmp_path / "out", ["--centre", f"{a},{b}", "--centre", c]
+    medcl("federate", *centres, *tiny, "--test-share", "0.4", "--out", out)
+    assert len(Results.load(out).classes) == 4
+
+    model = Learner.load(out / "centre-1", "ridge")
+    (note,) = model.evaluate(c, all=True).info["notes"]
+    assert "head of south-2024" in note and "melanoma count as wrong" in note
+    assert model.evaluate(a).predictions["p_melanoma"].all()  # found by its images
+    said = medcl("predict", out / "centre-1", c / "images", "--out", tmp_path / "p.csv")
+    assert "head of south-2024" in said.err
+    assert "other centres" in medcl("rollback", out / "centre-1", status=2).err
+
+
+def test_changed_fields_are_refused_before_the_first_merge(
+    medcl, noted, tiny, tmp_path, monkeypatch
+):
+    words = ["federate", "--centre", noted[0], *tiny, "--text-columns", "note"]
+    words += ["--test-share", "0.3", "--out", tmp_path / "out"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Coordinator, "_save", Mock(side_effect=KeyboardInterrupt))
+        medcl(*words, status=130)
+    edit_labels(noted[0], note="corrected")
+    assert "clinical fields" in medcl(*words, status=2).err
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def test_modules_import_from_lower_numbers_only():
             if isinstance(node, ast.ImportFrom) and node.level and node.module:
                 target = ".".join([*name.split(".")[: -node.level], node.module])
                 edges.append((name, target))
+            elif "medcl_nb." in (getattr(node, "module", None) or ""):
+                edges.append((name, node.module.removeprefix("medcl_nb.")))
     assert ("learning.learner", "data.cache") in edges
     assert [
         (name, target) for name, target in edges if place[target] >= place[name]

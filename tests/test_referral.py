@@ -6,9 +6,10 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import edit_labels
 from PIL import Image
 
-from medcl_nb import Learner, Results, RiskSlider
+from medcl_nb import InputError, Learner, Results, RiskSlider
 from medcl_nb.data.phantoms import write_phantom_sites
 
 
@@ -179,3 +180,31 @@ def test_a_damaged_calibration_is_refused(medcl, model, hospitals, tmp_path, dam
     (model / "model.json").write_text(json.dumps(manifest))
     said = medcl("predict", model, hospitals[0], "--out", tmp_path / "p.csv", status=2)
     assert "damaged" in said.err
+
+
+def test_a_case_without_the_calibrated_fields_is_referred(
+    hospitals, backbone, tmp_path
+):
+    a, b = (shutil.copytree(site, tmp_path / site.name) for site in hospitals[:2])
+    for site in a, b:
+        edit_labels(site, bleeds=lambda rows: rows["label"] == "malignant")
+    edit_labels(b, lambda rows: rows.assign(**rows[["Sex", "bleeds"]][1:]))  # one blank
+    learner = Learner(backbone=backbone, pixels=32, text_columns="Sex,bleeds").learn(a)
+    assert learner.calibrate(b, risk=0.2).fields == ("Sex", "bleeds")
+    assert learner.predict(b / "images")["reason"].str.contains("image only").all()
+    edit_labels(b, bleeds="")
+    assert learner.predict(b / "labels.csv")["reason"][1:].str.contains("bleeds").all()
+
+
+def test_a_calibration_elsewhere_neither_flatters_nor_stays(model, hospitals, tmp_path):
+    own, new = shutil.copytree(hospitals[0], tmp_path / hospitals[0].name), hospitals[1]
+    Image.new("RGB", (32, 32)).save(own / "images/case-0-0000.png")
+    learner = Learner.load(model)
+    learner.calibrate(new)
+    assert "These very cases" in learner.evaluate(new).info["notes"][0]
+
+    results = learner.evaluate(own, all=True, by="Sex")
+    assert results.predictions["refer"][0] and results.by_group["referred"].isna().all()
+    with pytest.raises(InputError, match="Did you mean 'malignant'"):
+        learner.explain(new / "images/case-1-0000.png", grid=3)[0].plot("Malignant")
+    assert not learner.forget(new.name).calibrations

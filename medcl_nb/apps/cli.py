@@ -79,7 +79,9 @@ def _summary(results: "Results", out: str) -> None:
 
 
 def _demo(given: _Given) -> None:
-    out = given.pop("out", "medcl-demo")
+    from medcl_nb.apps.demo import default_folder
+
+    out = given.pop("out", default_folder("federated" in given))
     _summary(medcl_nb.demo(out, **given), out)
 
 

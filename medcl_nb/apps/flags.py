@@ -128,7 +128,7 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
         "Learn three synthetic sites with UniPrompt-CL.",
         "",
         {
-            "out": _flag("default: medcl-demo", metavar="DIR"),
+            "out": _flag("default: medcl-demo, or medcl-demo-federated", metavar="DIR"),
             "federated": _flag("two centres learn with Powderless instead", bool),
         }
         | LEARNER,

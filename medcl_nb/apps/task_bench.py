@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from .workbench import Arm, Workbench
@@ -131,18 +130,3 @@ class TaskBench(Workbench):
             answers(model, loader, tested[:cases], site.name, site=site.name)
             seconds += time.perf_counter() - start
         return seconds
-
-    def validation(self, arm: Arm, repeat: int = 0) -> dict[str, float]:
-        """The final models' validation loss and accuracy, as means over the tasks."""
-        scores = []
-        seed = self.recipe(arm, repeat).settings.seed
-        seeded = replace(arm, settings={**arm.settings, "seed": seed})
-        for model, loader, site in self.heads(seeded):
-            cases = tested_cases(model, site, True).query("split == 'valid'")
-            require(len(cases) > 0, "site", site.name, "one with validation cases")
-            said = answers(model, loader, cases, site.name, site=site.name)
-            true = [said[f"p_{label}"][row] for row, label in enumerate(cases["label"])]
-            right = said["prediction"].to_numpy() == cases["label"].to_numpy()
-            scores.append((-np.log(np.maximum(true, 1e-12)).mean(), right.mean()))
-        loss, accuracy = np.mean(scores, axis=0).tolist()
-        return {"loss": loss, "accuracy": accuracy}

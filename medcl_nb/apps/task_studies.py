@@ -113,12 +113,15 @@ _GRIDS: dict[str, Sequence[Any]] = {
 }
 
 
-def sensitivity(bench: TaskBench) -> pd.DataFrame:
+def sensitivity(bench: TaskBench, modality: str) -> pd.DataFrame:
     """Figure 6: FA for each value; for β, the accuracy on the cases kept."""
-    usual = bench.federation(row_arm(bench, "powderless"))
+
+    def varied(**change: Any) -> Results:
+        return bench.federation(row_arm(bench, "powderless", modality, **change))
+
+    usual = varied()
     table = [
-        {"setting": name, "value": value}
-        | scored(bench.federation(row_arm(bench, "powderless", **{name: value})), usual)
+        {"setting": name, "value": value} | scored(varied(**{name: value}), usual)
         for name, values in _GRIDS.items()
         for value in values
     ]

@@ -6,8 +6,8 @@
 __all__ = ['Arm', 'listed', 'score_table', 'stage_table', 'Workbench']
 
 # %% ../../nbs/8_apps/11_workbench.ipynb #748119b4
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,22 @@ import numpy as np
 import pandas as pd
 
 from .subsets import SKIN, class_counts, open_benchmark
+from ..data.batches import Loader
+from ..data.cache import open_cache
 from ..data.check import checked
 from ..data.errors import InputError, log
+from ..data.fields import with_fields
 from ..data.files import PathLike, write_csv
 from ..data.phantoms import write_phantom_sites
 from ..data.settings import require
 from ..data.sites import Site
+from ..learning.answers import answers
 from ..learning.learner import Learner
-from ..learning.model import fingerprint
+from ..learning.model import Model, fingerprint
+from ..learning.prediction import tested_cases
 from ..learning.processes import need_one_process
 from ..learning.runs import sites_job
+from ..learning.stage import loader_for
 from ..methods.registry import Recipe, find_method, make_recipe
 from ..models.backbone import Backbone
 from ..scoring.comparison import Comparison, Run
@@ -136,6 +142,9 @@ class Workbench:
         if backbone not in self._weights:
             self._weights[backbone] = Backbone(*backbone).weight_hash
         values = recipe.values() | {"backbone": self._weights[backbone]}
+        if names := recipe.options.get("text_columns"):
+            cases = pd.concat(with_fields(site, names) for site in self.sites)
+            values["fields"] = sorted(cases["digest"] + cases["fields"].map(str))
         job = fingerprint([recipe.profile, values, sites_job(self.sites)])
         return self.runs / recipe.name / f"seed{recipe.settings.seed}-{job[:12]}"
 
@@ -179,17 +188,25 @@ class Workbench:
         write_csv(Path(out, "classes.csv"), class_counts(self.sites))
         return comparison
 
+    def heads(self, arm: Arm) -> Iterator[tuple[Model, Loader, Site]]:
+        """For each site: the final model, a loader for it, and the site."""
+        model = self.learner(arm)._model
+        with open_cache(self.cache) as cache:
+            for site in self.sites:
+                yield model, loader_for(model, cache), site
+
     def validation(self, arm: Arm, repeat: int = 0) -> dict[str, float]:
-        """The final model's validation loss and accuracy, as means over the sites."""
-        learner, scores = self.learner(arm, repeat), []
-        for site in self.sites:
-            cases = site.cases[site.cases["split"] == "valid"]
+        """The final validation loss and accuracy, as means over the sites."""
+        seed, scores = self.recipe(arm, repeat).settings.seed, []
+        seeded = replace(arm, settings={**arm.settings, "seed": seed})
+        for model, loader, site in self.heads(seeded):
+            cases = tested_cases(model, site, True).query("split == 'valid'")
             if cases.empty:
                 raise InputError(
                     f"{site.name} has no validation images to choose a setting on."
                 )
-            said = learner.predict(list(cases["path"])).to_dict("records")
-            pairs = list(zip(said, cases["label"], strict=True))
+            said = answers(model, loader, cases, site.name, site=site.name)
+            pairs = list(zip(said.to_dict("records"), cases["label"], strict=True))
             true = np.array([row.get(f"p_{label}", 0) for row, label in pairs])
             right = [row["prediction"] == label for row, label in pairs]
             scores.append((-np.log(true.clip(1e-12)).mean(), np.mean(right)))

@@ -31,11 +31,13 @@ from medcl_nb.learning.model import (
     build,
     digests,
     fill,
+    fingerprint,
     grow,
     stages_of,
 )
 from ..learning.phases import Lesson, teach
 from medcl_nb.learning.stage import (
+    fields_job,
     learn_site,
     lesson_cases,
     loader_for,
@@ -129,20 +131,34 @@ class Centre:
             has_closed(self.folder)
             facts, saved = self._file.load()
             due = [header.get("task"), header.get("round")]
+            records = [LearnedSite(**site) for site in facts.get("sites", ())]
+            _require_same(self.folder, records, self.sites, due[1] == CLOSING)
+            if records and facts["fields"] != self._fields(len(records)):
+                raise InputError(
+                    f"{self.folder} began with other values in the clinical columns. "
+                    "Give the tables as they were."
+                )
             if again := due == facts.get("answered"):
                 content = saved["outbox"]["message"].numpy().tobytes()
             else:
                 task, round = self._follows(facts, due)
-                records = [LearnedSite(**site) for site in facts.get("sites", ())]
-                _require_same(self.folder, records, self.sites, round == CLOSING)
                 model = self._restored(records, saved.get("method", {}))
-                mark = int(hashlib.sha256(offer).hexdigest()[:12], 16)
+                mark = self._mark(offer, task)
                 model, more, shared = self._step(model, task, round, tensors, mark)
                 more |= {"terms": terms, "task": due[0], "round": due[1]}
                 content = pack(more | {"tasks": len(self.sites)}, shared)
                 self._keep(model, due, content)
             _note_sending(self.folder, content, again)
         return content
+
+    def _fields(self, tasks: int) -> dict[str, Any]:
+        return fields_job(self.start, self.sites[:tasks])
+
+    def _mark(self, offer: bytes, task: int) -> int:
+        """Names a round's work, so that other data or another offer starts it anew."""
+        data = [digests(site.cases)[1] for site in self.sites[task : task + 1]]
+        given = hashlib.sha256(offer).hexdigest(), data, self._fields(task + 1)
+        return int(fingerprint(given)[:12], 16)
 
     def _follows(self, facts: dict[str, Any], due: list[Any]) -> tuple[int, int]:
         """The task and round that are `due`, if they follow the last answer."""
@@ -186,6 +202,12 @@ class Centre:
             record = model.sites[-1]
         else:
             grow(method, stages_of([*earlier, record])[-1], settings.seed)
+            if len(self.sites) == 1 and not getattr(method, "remix", True):
+                log.warning(
+                    f"{record.name} is its centre's only site. With "
+                    f"{model.recipe.name} "
+                    "it gains only from tasks that have already finished. Try ridge."
+                )
             if method.keeps_images:
                 log.warning(f"{model.recipe.name} {KEEPS_IMAGES}")
         method.round = round
@@ -227,7 +249,11 @@ class Centre:
         closed = answered[1] == CLOSING
         outbox = {"message": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
         self._file.save(
-            {"answered": answered, "sites": [asdict(site) for site in model.sites]},
+            {
+                "answered": answered,
+                "sites": [asdict(site) for site in model.sites],
+                "fields": self._fields(len(model.sites)),
+            },
             {"outbox": outbox, "method": {} if closed else learned_state(model.method)},
         )
         unfinished(self.folder).unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..data.errors import InputError, choices, log
-from ..data.labels import class_key
+from ..data.labels import alike, class_key
 from .contract import CLOSING, Federated, Hub, Task, Update
 from medcl_nb.federated.messages import (
     LARGEST,
@@ -172,7 +172,9 @@ class Coordinator:
                 done, at.round = divmod(at.round + 1, self.method.rounds)
                 at.task += done
         if updates:
-            self.hub.tasks += [update.task for update in updates if not update.round]
+            for update in updates:
+                if not update.round:
+                    self._register(update.task)
             with seeded(self.seed, "merge", self.merges):
                 self.method.merge(self.hub, updates)
             self.hub.derived.clear()
@@ -181,6 +183,18 @@ class Coordinator:
             self.standings |= moved
             self._save()
         return refused
+
+    def _register(self, task: Task) -> None:
+        known = {name for old in self.hub.tasks for name in old.counts}
+        for name in task.counts:
+            near = sorted(other for other in known if alike(name, other))
+            if near and class_key(name) not in map(class_key, known):
+                log.warning(
+                    f"{task.centre} has the class {name!r:.80}, and another task "
+                    f"{near[0]!r:.80}. They are learned as different classes."
+                )
+        log.info(f"{task.centre}, task {task.number + 1}: {task.counts!r:.400}")
+        self.hub.tasks.append(task)
 
     def _save(self) -> None:
         facts = {

@@ -77,15 +77,7 @@ class FedCPrompt(PromptedTasks):
     def _taught(self, batch: Batch, pools: Tensors, name: str) -> Tensor:
         teacher = copy.copy(self)
         teacher._fixed = pools
-        cases = zip(batch.images.cpu(), self.texts(batch), strict=True)
-        return self.backbone.remembered(
-            [
-                image.numpy().tobytes() + text.encode(errors="replace")
-                for image, text in cases
-            ],
-            name,
-            lambda new: _features(teacher.routes(batch))[new],
-        )
+        return self.kept(batch, name, lambda: _features(teacher.routes(batch)))
 
     def loss(self, batch: Batch) -> Tensor:
         loss, routes = self.task_loss(batch)

@@ -20,8 +20,8 @@ from ..data.files import PathLike, locked
 from ..data.sites import Site, as_list, open_sites
 from .centre import Centre, has_closed
 from .invitations import read_invitation
-from .messages import ENCODERS
 from .plans import agreed
+from ..learning.folder import ENCODERS
 from ..learning.learner import Learner
 from ..learning.stage import admit
 from ..methods.contract import Method

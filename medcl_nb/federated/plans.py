@@ -15,8 +15,8 @@ from ..data.errors import InputError, log
 from ..data.files import PathLike, read_json, write_json
 from .contract import Federated
 from .coordinator import federated_recipe, federated_start
-from .messages import ENCODERS, pack, terms_of, unpack
-from ..learning.folder import describe, read_manifest, read_model
+from .messages import pack, terms_of, unpack
+from ..learning.folder import ENCODERS, describe, read_manifest, read_model
 from ..learning.model import Model
 from ..methods.contract import Method
 from ..methods.registry import FEDERATED, Recipe

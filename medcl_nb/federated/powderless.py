@@ -160,15 +160,7 @@ class Powder(PromptedTasks):
                 value.copy_(start)
             self._teacher = copied, f"teacher {uuid.uuid4()}"
         teacher, name = self._teacher
-        cases = zip(batch.images.cpu(), self.texts(batch), strict=True)
-        return self.backbone.remembered(
-            [
-                image.numpy().tobytes() + text.encode(errors="replace")
-                for image, text in cases
-            ],
-            name,
-            lambda new: ensemble(teacher.routes(batch))[new],
-        )
+        return self.kept(batch, name, lambda: ensemble(teacher.routes(batch)))
 
     def loss(self, batch: Batch) -> Tensor:
         loss, routes = self.task_loss(batch)

@@ -25,7 +25,7 @@ from ..models.backbone import Backbone
 class FederatedRidge(Federated, Ridge):
     """Ridge on the sums of all centres."""
 
-    family = ""
+    family, per_site = "", True
     inherit = Method.inherit  # a centre lacks the others' sums
 
     def __init__(

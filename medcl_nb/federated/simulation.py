@@ -8,6 +8,7 @@ __all__ = ['joined', 'simulate', 'federate']
 # %% ../../nbs/7_federated/23_simulation.ipynb #b81fe0b6
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from .centre import Centre
 from .contract import Federated
 from .coordinator import Coordinator, Standing, federated_start
 from ..learning.checkpoint import claimed
-from ..learning.model import Model
+from ..learning.model import Model, spell_as
 from ..learning.prediction import groups_of, results_of, stage_predictions
 from ..learning.runs import sites_job
 from ..learning.stage import admit, fields_job, job_of, loader_for
@@ -89,6 +90,18 @@ def joined(parts: Sequence[Results], traffic: Mapping[str, Any]) -> Results:
     return Results(table, info)
 
 # %% ../../nbs/7_federated/23_simulation.ipynb #081bae06
+def _spelt_alike(tasks: Mapping[str, Sequence[Site]]) -> dict[str, list[Site]]:
+    """The tasks, with each class as the first site that has it spells it."""
+    known: list[str] = []
+    spelt: dict[str, list[Site]] = {name: [] for name in tasks}
+    for name, own in tasks.items():
+        for site in own:
+            labels = spell_as(known, site.cases["label"])
+            known += sorted(set(labels) - set(known))
+            spelt[name].append(replace(site, cases=site.cases.assign(label=labels)))
+    return spelt
+
+
 def simulate(
     start: Model,
     tasks: Mapping[str, Sequence[Site]],
@@ -100,6 +113,7 @@ def simulate(
 ) -> Results:
     """Federate each centre's checked sites in `out`, or go on doing so."""
     assert isinstance(start.method, Federated)
+    tasks = _spelt_alike(tasks)
     sites = [site for own in tasks.values() for site in own]
     fits = not pace or (len(pace) == len(tasks) and min(pace) > 0)
     require(fits, "pace", pace, f"{len(tasks)} numbers above 0, one for each centre")

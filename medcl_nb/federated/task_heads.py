@@ -7,7 +7,7 @@ __all__ = ['image_steps', 'prompted_text', 'task_columns', 'TaskHeads']
 
 # %% ../../nbs/7_federated/02_task_heads.ipynb #4498d0a8
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -68,6 +68,7 @@ def task_columns(stage: Stage) -> list[int]:
 class TaskHeads(Federated):
     """An ensemble of image and text, with outputs of its own for each task."""
 
+    per_site = True
     text_encoder: TextEncoder
     limits: Tensor  # β by task; negative without validation cases
 
@@ -156,6 +157,15 @@ class TaskHeads(Federated):
 
     def texts(self, batch: Batch) -> list[str]:
         return [phrases(fields) for fields in batch.fields or [{}] * len(batch.images)]
+
+    def kept(self, batch: Batch, name: str, compute: Callable[[], Tensor]) -> Tensor:
+        """A row for each case, which depends on the case and on `name` alone."""
+        cases = zip(batch.images.cpu(), self.texts(batch), strict=True)
+        contents = [
+            image.numpy().tobytes() + text.encode(errors="replace")
+            for image, text in cases
+        ]
+        return self.backbone.remembered(contents, name, lambda new: compute()[new])
 
     def routes(self, batch: Batch, task: int = -1) -> list[Route]:
         """The image's route and then the text's, of those that the model has."""

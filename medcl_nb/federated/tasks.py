@@ -34,9 +34,7 @@ def _shares(cases: pd.DataFrame, count: int, draw: random.Random) -> "pd.Series[
     return shares
 
 
-def paired_tasks(
-    site: Site, per_centre: int = 3, seed: int = 0
-) -> dict[str, list[Site]]:
+def paired_tasks(site: Site, per_centre: int = 3) -> dict[str, list[Site]]:
     """Two centres' tasks, from the four largest classes of a checked site."""
     require(per_centre in (3, 6), "per_centre", per_centre, "3 or 6")
     sizes = site.cases["label"].value_counts().sort_index()
@@ -48,7 +46,7 @@ def paired_tasks(
     classes = sorted(sizes.nlargest(4).index)
     if others := sorted(set(site.classes) - set(classes)):
         log.info(f"{site.name}: the tasks leave out {', '.join(others)}.")
-    draw, cases = random.Random(seed), site.cases[site.cases["label"].isin(classes)]
+    draw, cases = random.Random(0), site.cases[site.cases["label"].isin(classes)]
     shares, used = _shares(cases, per_centre, draw), dict.fromkeys(classes, 0)
     tasks = []
     for repeat in range(per_centre // 3):

@@ -44,8 +44,11 @@ def claimed(folder: Path, job: Mapping[str, Any]) -> Iterator[None]:
     """Lock an output folder that is new, or that holds this same job."""
     ours = ("results.json", "predictions.csv", "report.html", "table.csv", "model.json")
     work = ("stages/*", "model/model.json", "model/private/*", "*/seed*-order*/model/*")
+    centres = ("centre-*/model.json", "centre-*/private/*")
     with locked_by_first(folder):
-        found = [path for pattern in ours + work for path in folder.glob(pattern)]
+        found = [
+            path for pattern in ours + work + centres for path in folder.glob(pattern)
+        ]
         taken = [path for path in found if path.is_file() and path.name[0] != "."]
         if not taken:  # a job that was refused before it did anything holds no place
             on_first(write_json, folder / "job.json", job)

@@ -90,11 +90,9 @@ class Learner:
         **settings: Any,
     ) -> None:
         recipe = make_recipe(method, profile, settings | dict(set or {}))
-        self._hold(
-            build(recipe, Backbone(recipe.settings.backbone, recipe.settings.pixels)),
-            None,
-            cache,
-        )
+        with together():  # a download may fail in one process alone
+            backbone = Backbone(recipe.settings.backbone, recipe.settings.pixels)
+            self._hold(build(recipe, backbone), None, cache)
 
     def _hold(
         self, model: Model, previous: Model | None, cache: PathLike | Cache | None
@@ -121,7 +119,8 @@ class Learner:
         places = {"backbone": backbone, "text_backbone": text_backbone}
         moved = {key: os.fspath(place) for key, place in places.items() if place}
         learner = cls.__new__(cls)
-        learner._hold(*read_model(folder, manifest, method, moved), cache)
+        with together():
+            learner._hold(*read_model(folder, manifest, method, moved), cache)
         learner._seen[folder.resolve()] = manifest
         refuse_contradictions(
             folder, learner._model, profile, settings | dict(set or {})

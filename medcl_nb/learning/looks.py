@@ -21,6 +21,7 @@ from torch import Tensor
 from ..data.batches import Batch, Loader
 from ..data.cache import Cache
 from .model import Model
+from .processes import gather
 from ..methods.contract import Method
 from ..methods.ridge import Ridge
 from ..scoring.compute import count_gmacs
@@ -88,7 +89,7 @@ def with_look(model: Model, train: pd.DataFrame, loader: Loader) -> Model:
             cost = count_gmacs(lambda: seen(probe)) * len(sample)
         for batch in loader.batches(sample, settings.batch_size):
             seen(batch)
-    spent = {"total_gmacs": cost, "seconds": time.monotonic() - start}
+    spent = gather({"total_gmacs": cost, "seconds": time.monotonic() - start})[0]
     training = site.training | {
         name: site.training.get(name, 0) + amount for name, amount in spent.items()
     }

@@ -189,9 +189,20 @@ def heir(model: Model, rest: Model, gone: str) -> Model:
     )
 
 
+def _require_own(model: Model) -> None:
+    if model.method.refusal():
+        raise InputError(
+            "This model was learned with other centres, so no site can be taken out "
+            "of it. Federate again without that site."
+        )
+
+
 def without(model: Model, name: str) -> Model:
     """The model that never learning the site `name` would have given."""
     names = [site.name for site in model.sites]
+    if name not in names and any(one.site == name for one in model.calibrations):
+        return heir(model, model, name)  # it was only calibrated there
+    _require_own(model)
     if name not in names:
         raise InputError(f"The model has no site {name!r}. {choices(name, names)}")
     if len(names) == 1:
@@ -213,6 +224,7 @@ def without(model: Model, name: str) -> Model:
 
 def rolled_back(model: Model, previous: Model | None) -> Model:
     """`model` as it was before its last site. `previous` is its rollback copy."""
+    _require_own(model)
     if can_forget(model) or len(model.sites) == 1:
         return without(model, model.sites[-1].name)
     if previous is None:

@@ -66,7 +66,7 @@ def start_accelerator() -> Accelerator:
     """Accelerate on this process's device."""
     cpu = not torch.cuda.is_available()
     if launched()[1] == 1:
-        return Accelerator(cpu=cpu)
+        return Accelerator(cpu=cpu, mixed_precision="no")
     patience = InitProcessGroupKwargs(timeout=_PATIENCE)
     return Accelerator(cpu=cpu, mixed_precision="no", kwargs_handlers=[patience])
 

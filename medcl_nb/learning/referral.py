@@ -11,12 +11,13 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..data.batches import Loader
 from ..data.errors import InputError, choices, log
 from ..data.fields import with_fields
 from ..data.sites import Site
-from .answers import answers
+from .answers import answers, head_notice
 from .looks import Sightings, patient_numbers
 from medcl_nb.learning.model import (
     Model,
@@ -61,10 +62,19 @@ def cases_digest(cases: pd.DataFrame) -> str:
     return fingerprint(sorted(cases["digest"]))
 
 
-def _basis(cases: pd.DataFrame) -> "pd.Series[str]":
+def _blanks(model: Model, cases: pd.DataFrame) -> pd.DataFrame:
+    """For each case, whether it lacks each of the model's clinical fields."""
+    names = list(model.method.text_columns)
+    rows = cases["fields"] if "fields" in cases else [{}] * len(cases)
+    lacks = [[name not in row for name in names] for row in rows]
+    return pd.DataFrame(lacks, columns=names, dtype=bool)
+
+
+def _basis(model: Model, cases: pd.DataFrame) -> "pd.Series[str]":
     filled = cases["fields"].map(bool) if "fields" in cases else False
-    basis = np.where(filled, "image and text", "image only")
-    return pd.Series(np.where(cases["path"] == "", "text only", basis), dtype=str)
+    pictured = (cases["path"] != "") & getattr(model.method, "use_images", True)
+    names = np.array(["nothing", "text only", "image only", "image and text"])
+    return pd.Series(names[2 * pictured + filled], dtype=str)
 
 # %% ../../nbs/6_learning/08_referral.ipynb #519b7f13
 def _unlike(model: Model, seen: Sightings) -> pd.DataFrame:
@@ -96,17 +106,22 @@ def calibrate_site(model: Model, loader: Loader, site: Site, risk: float) -> Mod
     values = table[[f"p_{one}" for one in classes]].to_numpy()[known]
     targets, patients = labels[known].map(classes.index), patient_numbers(cases)
     (rule,) = fit_rules(values, targets.to_numpy(int), patients[known], [risk])
+    bases, blanks = (
+        _basis(model, cases).value_counts(True),
+        _blanks(model, cases).mean(),
+    )
     calibration = Calibration(
         name,
         rule,
         tuple(classes),
         tuple(lacking),
-        tuple(sorted(set(_basis(cases)))),
+        tuple(sorted(bases.index[bases > 0.1])),
         images=int(known.sum()),
         without_patient=int((cases["patient"][known] == "").sum()),
         referred=float((rule.sets(values).sum(1) != 1).mean()),
         cases=cases_digest(cases),
         weights=weights_digest(model),
+        fields=tuple(blanks.index[blanks <= 0.1]),
     )
     looks = dict(model.looks)
     if name not in looks or name not in {old.name for old in model.sites}:
@@ -154,6 +169,7 @@ class Referee:
                 f"Referring at risk {chosen.rule.risk:g}, as calibrated for patients "
                 f"like those of {chosen.site}. {chosen.gaps()}".strip()
             )
+        self.notice = f"{self.notice} {head_notice(model, self.site)}".strip()
 
     def announce(self) -> Self:
         """Tell the user which calibration holds, if any."""
@@ -178,12 +194,13 @@ class Referee:
         table = answers(
             model, self.loader, cases, "predicting", failures, self.site, seen
         )
-        answered, basis = table["prediction"] != "", _basis(cases)
+        answered, basis = table["prediction"] != "", _basis(model, cases)
         doubt = table.pop("refer") if "refer" in table else None
         unlike = _unlike(model, seen)
         foreign = unlike.all(axis=1) & bool(model.looks) & ~seen.blank
         self._warn(unlike[answered & (basis != "text only")])
         reasons = [
+            np.where(basis == "nothing", "the model reads text, and there is none", ""),
             np.where(seen.blank, "foreign: the image is blank", ""),
             np.where(foreign, "foreign: unlike the images of every known site", ""),
         ]
@@ -194,8 +211,7 @@ class Referee:
         if self.calibration:
             likeliest = table["prediction"].copy()
             reasons.append(_apply(self.calibration, table).to_numpy())
-            other = "not calibrated for cases with " + basis
-            reasons.append(np.where(basis.isin(self.calibration.bases), "", other))
+            reasons.append(_uncovered(self.calibration, basis, _blanks(model, cases)))
             remark[likeliest != table["prediction"]] = (
                 "not the likeliest class, but the only one not ruled out"
             )
@@ -231,6 +247,22 @@ class Referee:
                 f"Most images look unlike those of {self.site}, so its calibration "
                 "promises nothing for them. Choose another with --site."
             )
+
+
+def _uncovered(
+    calibration: Calibration, basis: "pd.Series[str]", blanks: pd.DataFrame
+) -> NDArray[np.str_]:
+    """Why each case is of a kind that a tenth or less of the calibration's were."""
+    usual, reasons = blanks[list(calibration.fields)], []
+    for kind, lacks in zip(basis, usual.to_numpy(bool), strict=True):
+        names = ", ".join(usual.columns[lacks])
+        gap = (
+            f"without {names}" * bool(names)
+            if kind in calibration.bases
+            else f"with {kind}"
+        )
+        reasons.append(gap and f"not calibrated for cases {gap}")
+    return np.array(reasons, dtype=str)
 
 
 def _apply(calibration: Calibration, table: pd.DataFrame) -> "pd.Series[str]":

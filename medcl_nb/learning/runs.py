@@ -8,7 +8,7 @@ __all__ = ['sites_job', 'run_sites', 'evaluate_sites']
 # %% ../../nbs/6_learning/11_runs.ipynb #fc5f141d
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,14 @@ from ..data.cache import Cache
 from ..data.errors import InputError, log
 from ..data.files import read_csv, write_csv, write_json
 from ..data.sites import Site
+from .answers import head_notice, task_of
 from .checkpoint import claimed, unfinished
 from .folder import read_manifest, read_model, write_model
 from medcl_nb.learning.model import (
     Model,
     digests,
     fingerprint,
+    pictures_digest,
     rollback_copy,
     spell_as,
     split_digest,
@@ -152,6 +154,7 @@ def evaluate_sites(
     """Test `model` on the test splits of checked `sites`, or on all their cases."""
     if not everything:
         _need_cases(sites)
+    sites = [_as_learned(model, site, sites) for site in sites]
     notes = [note for site in sites for note in _doubts(model, site, everything)]
     for note in notes:
         log.warning(note)
@@ -164,13 +167,23 @@ def evaluate_sites(
     for site in sites:
         referee = Referee(model, loader, site.name if site.name in known else None)
         cases = tested_cases(model, site, everything)
-        own = referee.calibration and referee.calibration.cases == cases_digest(cases)
+        fitted = referee.calibration and referee.calibration.cases
+        own = fitted in (cases_digest(cases), cases_digest(site.cases))
         flatter = " These very cases fitted it, so they cannot test it." * bool(own)
         notes.append(f"{site.name}: {referee.notice}{flatter}")
         log.warning(notes[-1])
         facts = cases[["image", "patient", "label"]].assign(stage=1, site=site.name)
         tables.append(pd.concat([facts, referee.decide(cases)], axis=1))
     return results_of(model, sites, tables, "evaluation", notes, groups)
+
+
+def _as_learned(model: Model, site: Site, sites: Sequence[Site]) -> Site:
+    """`site` under the name of its own head, if it was learned under another."""
+    names, digest = {other.name for other in sites}, pictures_digest(site.cases)
+    for old in model.sites if model.method.per_site else ():
+        if old.digest == digest and old.name not in names:
+            return replace(site, name=old.name)
+    return site
 
 
 def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
@@ -182,6 +195,12 @@ def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
                 f"{', '.join(sorted(model.classes))}. Map them with --labels."
             )
         yield f"{site.name}: the model lacks {unknown}. Those cases count as wrong."
+    if model.method.per_site:
+        head = model.sites[task_of(model, site.name)]
+        barred = ", ".join(sorted(labels & set(model.classes) - set(head.counts)))
+        if barred or head.name != site.name:
+            wrong = f" Cases of {barred} count as wrong." * bool(barred)
+            yield f"{site.name}: {head_notice(model, site.name)}{wrong}"
     digest, split = digests(site.cases)
     same = [old for old in model.sites if old.digest == digest or old.name == site.name]
     if any(everything or old.split_digest != split for old in same):

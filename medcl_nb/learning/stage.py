@@ -144,6 +144,8 @@ def admit(
     for site in sites:
         digest = pictures_digest(site.cases)
         twin = next((name for name in seen if seen[name] == digest), None)
+        if twin is not None and model.method.refusal():
+            raise InputError(f"{site.name} has the same images as {twin}. Give one.")
         if twin is not None and not again:
             raise InputError(
                 f"{site.name} has the same images as {twin}, which the model learns "

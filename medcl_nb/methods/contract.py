@@ -68,6 +68,8 @@ class Method(nn.Module):
     """The clinical fields that `logits` finds in a batch."""
     unknown: bool = False
     """Whether there is one more logit, last, for none of the classes."""
+    per_site: ClassVar[bool] = False
+    """Whether each site has a head of its own, which `Batch.task` picks."""
     family: ClassVar[str] = ""
     """A name under which `settings.ini` holds defaults for several methods."""
 

@@ -62,9 +62,16 @@ def referral_curve(
     return referred, ratio(caught[-1] - caught, counted.sum())
 
 # %% ../../nbs/2_scoring/07_breakdown.ipynb #e492e7c3
+def _judged(cases: pd.DataFrame) -> pd.DataFrame:
+    """Without the verdicts of sites where only some cases, the foreign, have one."""
+    said = pd.Series(referred_of(cases), cases.index)
+    whole = said.notna().groupby(cases["site"]).transform("all")
+    return cases.assign(refer=said.where(whole).astype("boolean"))
+
+
 def referral_counts(cases: pd.DataFrame) -> pd.DataFrame:
     """By label: `images` that were judged, `referred`, `wrong` and `missed` ones."""
-    referred = referred_of(cases)
+    referred = referred_of(_judged(cases))
     wrong = (cases["label"] != cases["prediction"]).to_numpy()
     counts = pd.DataFrame(
         {
@@ -114,7 +121,7 @@ def _group_scores(whole: Scores, cases: pd.DataFrame) -> dict[str, Any]:
 
 def group_table(scores: Scores) -> pd.DataFrame:
     """A row for each `column` and `group`; `low_*` and `high_*` bound its shares."""
-    final = scores.final
+    final = _judged(scores.final)
     return pd.DataFrame(
         {"column": str(column)[3:], "group": group, **_group_scores(scores, cases)}
         for column in final

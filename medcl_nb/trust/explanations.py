@@ -18,6 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from ..data.errors import InputError, choices
 from ..data.settings import require
 from ..scoring.continual import Floats
 from ..scoring.plots import LITERAL, as_png, new_figure, short
@@ -95,6 +96,10 @@ class Explanation:
     def plot(self, name: str | None = None) -> Figure:
         """The influences on the class `name`; by default, on the prediction."""
         name = name or self.answer["prediction"]
+        if self.answer.get("status", "ok") != "ok":
+            raise InputError(f"This case has no answer: {self.answer['status']}")
+        if name not in self.classes:
+            raise InputError(f"No class {name!r}. {choices(name, self.classes)}")
         widths = [2.6, 3.5] * (self.pixels is not None) + [3.8] * bool(
             len(self.influence)
         )

@@ -32,6 +32,7 @@ class Calibration:
     referred: float  # the share of its own cases
     cases: str  # a digest of them
     weights: str  # a digest of the model's
+    fields: tuple[str, ...] = ()  # the clinical fields that nearly all its cases had
 
     @property
     def too_few(self) -> dict[str, int]:
