@@ -84,11 +84,11 @@ def grid(
     return pd.DataFrame(table)
 
 
-def more_tasks(bench: TaskBench, rows: Sequence[str]) -> pd.DataFrame:
+def more_tasks(bench: TaskBench, rows: Sequence[str], modality: str) -> pd.DataFrame:
     """Table 5: three tasks for each centre, or six with half the training cases."""
     return pd.DataFrame(
         {"method": row, "tasks": count}
-        | scored(bench.federation(row_arm(bench, row), count))
+        | scored(bench.federation(row_arm(bench, row, modality), count))
         for row in rows
         if row != "linear"
         for count in (3, 6)

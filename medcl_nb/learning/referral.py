@@ -65,7 +65,7 @@ def cases_digest(cases: pd.DataFrame) -> str:
 def _blanks(model: Model, cases: pd.DataFrame) -> pd.DataFrame:
     """For each case, whether it lacks each of the model's clinical fields."""
     names = list(model.method.text_columns)
-    rows = cases["fields"] if "fields" in cases else [{}] * len(cases)
+    rows = cases["fields"] if "fields" in cases else [()] * len(cases)
     lacks = [[name not in row for name in names] for row in rows]
     return pd.DataFrame(lacks, columns=names, dtype=bool)
 
