@@ -29,10 +29,10 @@ from medcl_nb.learning.model import (
     LearnedSite,
     Model,
     build,
-    digests,
     fill,
     fingerprint,
     grow,
+    split_digest,
     stages_of,
 )
 from ..learning.phases import Lesson, teach
@@ -80,7 +80,7 @@ def _require_same(
     folder: Path, records: Sequence[LearnedSite], sites: Sequence[Site], whole: bool
 ) -> None:
     """Refuse `sites` that do not start with those of `records`, or if `whole` go on."""
-    given = [digests(site.cases)[1] for site in sites[: len(records)]]
+    given = [split_digest(site.cases) for site in sites[: len(records)]]
     for number, record in enumerate(records):
         if given[number : number + 1] != [record.split_digest]:
             raise InputError(
@@ -156,7 +156,7 @@ class Centre:
 
     def _mark(self, offer: bytes, task: int) -> int:
         """Names a round's work, so that other data or another offer starts it anew."""
-        data = [digests(site.cases)[1] for site in self.sites[task : task + 1]]
+        data = [split_digest(site.cases) for site in self.sites[task : task + 1]]
         given = hashlib.sha256(offer).hexdigest(), data, self._fields(task + 1)
         return int(fingerprint(given)[:12], 16)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..data.batches import Batch
 from ..data.fields import Fields, field_features
 from ..data.settings import require
-from .contract import Method, Stage, Sweep
+from .contract import Method, Stage, Sweep, task_columns
 from ..models.backbone import Backbone
 from ..models.least_squares import fit_classifier
 
@@ -27,10 +27,9 @@ class _SiteSums(nn.Module):
 
     def __init__(self, width: int, stage: Stage) -> None:
         super().__init__()
-        present = [number for number, count in enumerate(stage.counts) if count]
-        self.columns = sorted(present, key=lambda number: stage.classes[number])
+        self.columns = task_columns(stage)
         self.register_buffer("gram", torch.zeros(width * (width + 1) // 2).double())
-        self.register_buffer("cross", torch.zeros(width, len(present)).double())
+        self.register_buffer("cross", torch.zeros(width, len(self.columns)).double())
 
 
 def _upper(matrix: Tensor) -> Tensor:
