@@ -189,11 +189,15 @@ class TaskHeads(Federated):
         columns = torch.tensor(self.columns[-1], device=batch.labels.device)
         return (batch.labels[:, None] == columns).int().argmax(1)
 
+    def cross_entropy(self, routes: Sequence[Route], targets: Tensor) -> Tensor:
+        """The loss of the ensemble's answer."""
+        return nn.functional.cross_entropy(ensemble(routes), targets)
+
     def task_loss(self, batch: Batch) -> tuple[Tensor, list[Route]]:
         """Cross-entropy and any energy loss; and the routes, walked to the end."""
         routes = [route.until(self.sgld_blocks) for route in self.routes(batch)]
         walked = [route.until(0) for route in routes]
-        loss = nn.functional.cross_entropy(ensemble(walked), self.targets(batch))
+        loss = self.cross_entropy(walked, self.targets(batch))
         if self.unknown and self.energy_weight:
             loss = loss + self.energy_weight * energy_loss(routes, self.sampler)
         return loss, walked
