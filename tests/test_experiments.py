@@ -72,6 +72,26 @@ def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
     assert len(list(shared["runs"].glob("uniprompt/*"))) <= 2  # one has a frozen head
 
 
+def test_the_studies_that_vary_powderless(backbone, tmp_path):
+    given = {"backbone": backbone, "pixels": 32, "epochs": 1, "limit": 4, "cases": 2}
+    given |= {"methods": "powderless", "modalities": "image"}
+    given |= {"settings": "batch_size=2"}  # in a first step, student and teacher agree
+    experiment("powderless", tmp_path, study="tasks,sensitivity,sampler", **given)
+
+    tasks = pd.read_csv(tmp_path / "tasks.csv", index_col="tasks")
+    assert tasks["bytes"][6] > 1.9 * tasks["bytes"][3]
+
+    table = pd.read_csv(tmp_path / "sensitivity.csv", index_col=["setting", "value"])
+    for name, default in ("dual_weight", 1), ("energy_weight", 0.5), ("sgld_step", 1):
+        assert table["fece"][name, default] == tasks["fece"][3]
+        assert table["fece"][name].nunique() > 1
+    coverage = table["coverage"]["beta"]
+    assert coverage.is_monotonic_increasing and coverage.iloc[0] < coverage[1] == 1
+
+    cost = pd.read_csv(tmp_path / "sampler.csv", index_col="sampler")["total_gmacs"]
+    assert cost["paper"] > 5 * cost["default"]
+
+
 def test_the_paper_profile_takes_small_batches_on_its_skin_downloads(tmp_path):
     rows = [(f"HAM_{n}", f"ISIC_{n}", ("nv", "mel", "bcc")[n % 3]) for n in range(60)]
     table = pd.DataFrame(rows, columns=["lesion_id", "image_id", "dx"])

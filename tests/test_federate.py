@@ -18,6 +18,7 @@ from medcl_nb.federated.coordinator import Coordinator
 from medcl_nb.federated.messages import pack, unpack
 from medcl_nb.learning.stage import loader_for
 from medcl_nb.methods.registry import FEDERATED
+from medcl_nb.models.text import write_tiny_text_checkpoint
 
 SECRETS = ["secretive", "patient-", "case-0", ".png", "synthetic-"]
 
@@ -81,6 +82,34 @@ def test_no_message_holds_an_image_a_name_or_a_note(
     np.testing.assert_allclose(again, tested["p_benign"], atol=1e-4)
 
 
+@pytest.mark.parametrize("method", sorted(FEDERATED))
+def test_the_paper_profile_keeps_the_papers_loss(method, backbone, text_backbone):
+    chosen = {"backbone": backbone, "pixels": 32, "text_columns": "note"}
+    if method != "fed-ridge":
+        chosen |= {"text_backbone": text_backbone}
+    if method.startswith("powder") or method == "fed-cprompt":
+        chosen |= {"text_blocks": 2}
+    settings = Learner(method, profile="paper", **chosen).settings
+    papers = {"branch_losses": False, "smoothing": 0, "sgld_steps": 100, "pull": 1000}
+    assert all(settings.get(name, value) == value for name, value in papers.items())
+
+
+def test_the_paper_profile_federates_with_qwen3(noted, backbone, tmp_path):
+    chosen = {"backbone": backbone, "pixels": 32, "epochs": 1, "limit": 4}
+    chosen |= {"text_backbone": write_tiny_text_checkpoint(tmp_path / "text", "qwen3")}
+    chosen |= {"text_columns": "note", "text_blocks": 3, "sgld_steps": 2}
+    results = federate(
+        [noted[:2], noted[2:]],
+        tmp_path / "out",
+        "powderless",
+        profile="paper",
+        test_share=0.3,
+        **chosen,
+    )
+    assert len(results.by_task) == 3
+    np.testing.assert_array_less(0, results.predictions["p_unknown"])
+
+
 def test_a_federation_resumes_and_counts_nothing_twice(
     medcl, sites, tiny, tmp_path, monkeypatch
 ):
@@ -135,6 +164,14 @@ def test_a_model_says_which_head_answers(medcl, tiny, tmp_path):
     said = medcl("predict", out / "centre-1", c / "images", "--out", tmp_path / "p.csv")
     assert "head of south-2024" in said.err
     assert "other centres" in medcl("rollback", out / "centre-1", status=2).err
+
+
+def test_a_text_backbone_without_text_is_not_ignored_silently(
+    medcl, sites, tiny, text_backbone, tmp_path
+):
+    words = ["--method", "powder", "--text-backbone", text_backbone, "--limit", 4]
+    said = medcl("learn", tmp_path / "model", sites[0], *tiny, *words).err
+    assert "is not used without --text-columns" in said
 
 
 def test_changed_fields_are_refused_before_the_first_merge(

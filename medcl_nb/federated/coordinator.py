@@ -25,7 +25,7 @@ from medcl_nb.federated.messages import (
     unpack,
 )
 from ..learning.checkpoint import Checkpoint
-from ..learning.model import Model, build, seeded
+from ..learning.model import Model, seeded, start_model
 from ..methods.contract import Method
 from medcl_nb.methods.registry import (
     FEDERATED,
@@ -34,7 +34,6 @@ from medcl_nb.methods.registry import (
     find_method,
     make_recipe,
 )
-from ..models.backbone import Backbone
 
 # %% ../../nbs/7_federated/21_coordinator.ipynb #e52cbe26
 def federated_recipe(
@@ -58,8 +57,7 @@ def federated_start(
     method: str | type[Method] | None, profile: str | None, chosen: Mapping[str, Any]
 ) -> Model:
     """The untrained model of a federation."""
-    recipe = federated_recipe(method, profile, chosen)
-    return build(recipe, Backbone(recipe.settings.backbone, recipe.settings.pixels))
+    return start_model(federated_recipe(method, profile, chosen))
 
 # %% ../../nbs/7_federated/21_coordinator.ipynb #166b0075
 @dataclass

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from ..data.batches import Batch
+from ..data.labels import class_key
 from ..data.settings import require
 from .contract import CLOSING, Hub, Tensors, Update
 from .fedavg import FedAvg, prefixed, under, with_image
@@ -53,7 +54,7 @@ class FedSpace(FedAvg):
 
     def grow(self, stage: Stage) -> None:
         super().grow(stage)
-        self.names = stage.classes
+        self.names = [class_key(name) for name in stage.classes]
         shape = len(self.columns[-1]), 2 + self.backbone.width // 2
         self.register_buffer("summary", torch.zeros(shape))
 
@@ -84,9 +85,7 @@ class FedSpace(FedAvg):
         if not self.use_images:
             return loss
         count, seen = len(batch.labels), with_image(batch)
-        unmet = sorted(
-            set(self._prototypes) - set(self.names)
-        )  # other centres' classes
+        unmet = sorted(set(self._prototypes) - set(self.names))  # other centres'
         points, labels = self.noisy([*self.names, *unmet], count)
         contrast = contrastive_loss(
             torch.cat([self.hidden(routes[0].state)[seen], points]),
@@ -133,7 +132,7 @@ class FedSpace(FedAvg):
         for at, summary in under("summary/", hub.state).items():
             for name, row in zip(hub.tasks[int(at)].counts, summary, strict=True):
                 if row[0] > 0:
-                    rows.setdefault(name, []).append(row)
+                    rows.setdefault(class_key(name), []).append(row)
         if rows and round != CLOSING:
             pooled = {name: _pooled(found)[1:] for name, found in rows.items()}
             variance = _pooled([row for name in sorted(rows) for row in rows[name]])[0]

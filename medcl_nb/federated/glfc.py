@@ -81,6 +81,9 @@ class GLFC(FedAvg):
         super().__init__(backbone, **shared)
         for name, value in ("exemplars", exemplars), ("candidates", candidates):
             require(value > 0, name, value, "above 0")
+        for name in "branch_losses", "smoothing":
+            value = getattr(self, name)
+            require(not value, name, value, "off, as glfc has a loss of its own")
         self.exemplars, self.candidates = exemplars, min(candidates, self.rounds)
         self.memory: Any = nn.ModuleList()
 

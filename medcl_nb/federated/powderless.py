@@ -23,7 +23,7 @@ from ..methods.contract import Fit, Stage, Sweep
 from ..models.backbone import Backbone
 from ..models.entries import entry_prompts, entry_weights
 from ..models.heads import Head
-from ..trust.ensemble import Route, branch_loss, ensemble
+from ..trust.ensemble import Route, ensemble
 
 # %% ../../nbs/7_federated/05_powderless.ipynb #b4c95b67
 def dual_loss(
@@ -50,10 +50,11 @@ class PromptedTasks(TaskHeads):
         first_block: int = 2,  # of the image's prompted blocks
         image_blocks: int = 3,
         text_blocks: int = 4,  # from the first
-        branch_losses: bool = True,  # false: one cross-entropy, of the ensemble
-        smoothing: float = 0.1,  # of the labels, in the branches' own losses
+        branch_losses: bool = True,
+        smoothing: float = 0.1,
         **shared: Any,
     ) -> None:
+        shared |= {"branch_losses": branch_losses, "smoothing": smoothing}
         super().__init__(backbone, **shared)
         for name, value in ("entries", entries), ("prompt_length", prompt_length):
             require(value > 0, name, value, "above 0")
@@ -76,8 +77,6 @@ class PromptedTasks(TaskHeads):
             self.starts[modality] = torch.rand(
                 blocks, entries, 2 + prompt_length, width
             )
-        require(0 <= smoothing < 1, "smoothing", smoothing, "0 to below 1")
-        self.branch_losses, self.smoothing = branch_losses, smoothing
         self.heads = nn.ModuleList()
 
     def grow(self, stage: Stage) -> None:
@@ -104,11 +103,6 @@ class PromptedTasks(TaskHeads):
     def text_route(self, texts: Sequence[str], task: int) -> Route:
         prompts = entry_prompts(self.text_query(texts), self.pool("text", task))
         return prompted_text(self.text_encoder, texts, prompts, self.name_heads[task])
-
-    def cross_entropy(self, routes: Sequence[Route], targets: Tensor) -> Tensor:
-        if self.branch_losses:
-            return branch_loss(routes, targets, len(self.columns[-1]), self.smoothing)
-        return super().cross_entropy(routes, targets)
 
     def head_parameters(self) -> list[nn.Parameter]:
         """Those of the latest task's heads."""

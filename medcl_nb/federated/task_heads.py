@@ -20,7 +20,14 @@ from .contract import Federated
 from ..methods.contract import Stage, Sweep, task_columns
 from ..models.backbone import Backbone
 from ..models.text import TextEncoder, open_text_encoder
-from ..trust.ensemble import NameHead, Route, Step, energy_loss, ensemble
+from medcl_nb.trust.ensemble import (
+    NameHead,
+    Route,
+    Step,
+    energy_loss,
+    ensemble,
+    label_loss,
+)
 from ..trust.open_world import Sampler, doubt_histogram, doubt_limit, energy
 
 # %% ../../nbs/7_federated/02_task_heads.ipynb #c8c2b49f
@@ -79,6 +86,8 @@ class TaskHeads(Federated):
         sgld_step: float = 1.0,
         sgld_noise: float = 2.0,
         referral_share: float = 0.1,
+        branch_losses: bool = False,  # true: a cross-entropy for each branch
+        smoothing: float = 0.0,  # of the labels
     ) -> None:
         super().__init__(backbone)
         self.text_columns = tuple(name.strip() for name in text_columns or ())
@@ -88,9 +97,9 @@ class TaskHeads(Federated):
             use_images,
             "true without text_columns",
         )
-        require(
-            0 <= referral_share < 1, "referral_share", referral_share, "0 to below 1"
-        )
+        for name, share in ("referral_share", referral_share), ("smoothing", smoothing):
+            require(0 <= share < 1, name, share, "0 to below 1")
+        self.branch_losses, self.smoothing = branch_losses, smoothing
         for name, value in ("sgld_blocks", sgld_blocks), ("sgld_steps", sgld_steps):
             require((value or 0) >= 0, name, value, "0 or more")
         if text_columns:
@@ -189,15 +198,17 @@ class TaskHeads(Federated):
         columns = torch.tensor(self.columns[-1], device=batch.labels.device)
         return (batch.labels[:, None] == columns).int().argmax(1)
 
-    def cross_entropy(self, routes: Sequence[Route], targets: Tensor) -> Tensor:
-        """The loss of the ensemble's answer."""
-        return nn.functional.cross_entropy(ensemble(routes), targets)
-
     def task_loss(self, batch: Batch) -> tuple[Tensor, list[Route]]:
         """Cross-entropy and any energy loss; and the routes, walked to the end."""
         routes = [route.until(self.sgld_blocks) for route in self.routes(batch)]
         walked = [route.until(0) for route in routes]
-        loss = self.cross_entropy(walked, self.targets(batch))
+        loss = label_loss(
+            walked,
+            self.targets(batch),
+            len(self.columns[-1]),
+            self.smoothing,
+            self.branch_losses,
+        )
         if self.unknown and self.energy_weight:
             loss = loss + self.energy_weight * energy_loss(routes, self.sampler)
         return loss, walked

@@ -43,6 +43,7 @@ from medcl_nb.learning.model import (
     build,
     rollback_copy,
     rolled_back,
+    start_model,
     without,
 )
 from .prediction import predict_inputs
@@ -65,7 +66,6 @@ from medcl_nb.learning.stage import (
 )
 from ..methods.contract import Method
 from ..methods.registry import make_recipe
-from ..models.backbone import Backbone
 from ..scoring.results import Results
 from ..trust.conformal import check_risk
 from ..trust.explanations import Explanation
@@ -91,8 +91,7 @@ class Learner:
     ) -> None:
         recipe = make_recipe(method, profile, settings | dict(set or {}))
         with together():  # a download may fail in one process alone
-            backbone = Backbone(recipe.settings.backbone, recipe.settings.pixels)
-            self._hold(build(recipe, backbone), None, cache)
+            self._hold(start_model(recipe), None, cache)
 
     def _hold(
         self, model: Model, previous: Model | None, cache: PathLike | Cache | None

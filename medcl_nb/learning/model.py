@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['fingerprint', 'seeded', 'LearnedSite', 'pictures_digest', 'split_digest', 'digests', 'stages_of', 'spell_as',
-           'refuse_misspellings', 'Model', 'grow', 'build', 'fill', 'can_forget', 'rollback_copy', 'weights_digest',
-           'heir', 'without', 'rolled_back']
+           'refuse_misspellings', 'Model', 'grow', 'build', 'start_model', 'fill', 'can_forget', 'rollback_copy',
+           'weights_digest', 'heir', 'without', 'rolled_back']
 
 # %% ../../nbs/6_learning/01_model.ipynb #33bab9c7
 import hashlib
@@ -18,10 +18,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ..data.errors import InputError, choices
+from ..data.errors import InputError, choices, log
 from ..data.labels import alike, class_key
 from ..methods.contract import Method, Stage, learned_state
-from ..methods.registry import Recipe
+from ..methods.registry import Recipe, make_recipe
 from ..models.backbone import Backbone
 from ..trust.foreign import Look
 from ..trust.promise import Calibration
@@ -143,6 +143,15 @@ def build(
     for stage in stages_of(sites):
         grow(method, stage, recipe.settings.seed)
     return Model(recipe, method, tuple(sites))
+
+
+def start_model(recipe: Recipe) -> Model:
+    """An untrained model on the backbone that `recipe` names."""
+    named = recipe.options.get("text_backbone")
+    usual = make_recipe(recipe.method, recipe.profile, {}).options.get("text_backbone")
+    if named != usual and not recipe.options.get("text_columns"):
+        log.warning(f"The text backbone {named} is not used without --text-columns.")
+    return build(recipe, Backbone(recipe.settings.backbone, recipe.settings.pixels))
 
 
 def fill(method: Method, values: Mapping[str, torch.Tensor]) -> None:

@@ -17,11 +17,10 @@ from ..data.errors import InputError
 from ..data.files import read_json, write_text
 from ..data.sites import Record, Site
 from ..data.splits import SplitRule
-from .model import build
+from .model import start_model
 from .processes import launched, together
 from .runs import run_sites
 from ..methods.registry import make_recipe
-from ..models.backbone import Backbone
 
 # %% ../../nbs/6_learning/15_worker.ipynb #43b385f9
 def _site(saved: dict[str, Any]) -> Site:
@@ -41,10 +40,9 @@ def _work(folder: Path) -> None:
         with together():
             job = read_json(folder / "run.json")
             recipe = make_recipe(job["method"], job["profile"], job["settings"])
-            backbone = Backbone(recipe.settings.backbone, recipe.settings.pixels)
             sites = [_site(saved) for saved in job["sites"]]
             with open_cache(job["cache"]) as cache:
-                run_sites(build(recipe, backbone), sites, Path(job["out"]), cache)
+                run_sites(start_model(recipe), sites, Path(job["out"]), cache)
     except InputError as error:
         if launched()[0] == 0:
             write_text(folder / "error.txt", str(error))
