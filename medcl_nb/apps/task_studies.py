@@ -6,7 +6,8 @@
 __all__ = ['ROWS', 'among', 'row_arm', 'scored', 'grid', 'over_folds', 'more_tasks', 'timing', 'sensitivity', 'samplers']
 
 # %% ../../nbs/8_apps/16_task_studies.ipynb #7f7a08ae
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,19 +69,32 @@ def scored(results: Results, reference: Results | None = None) -> dict[str, Any]
     return row | {name: getattr(results, name) for name in names}
 
 
+def _compared(
+    bench: TaskBench,
+    rows: Sequence[str],
+    modality: str,
+    run: Callable[..., Results],
+    labels: dict[str, Any],
+) -> list[dict[str, Any]]:
+    """Each row's scores under `run`, with its gain over the first row."""
+    table, first = [], None
+    for row in rows:
+        log.info(f"{row}, {modality}.")
+        results = run(row_arm(bench, row, modality), apart=row == "linear")
+        first = first or results
+        table.append({"method": row} | labels | scored(results, first))
+    return table
+
+
 def grid(
     bench: TaskBench, rows: Sequence[str], modalities: Sequence[str]
 ) -> pd.DataFrame:
     """Tables 3 and 4. Gains are over the first row, in the same modality."""
     table = []
     for modality in modalities:
-        first = None
-        for row in rows:
-            log.info(f"{row}, {modality}.")
-            arm = row_arm(bench, row, modality)
-            results = bench.federation(arm, apart=row == "linear")
-            first = first or results
-            table.append({"method": row, "modality": modality} | scored(results, first))
+        table += _compared(
+            bench, rows, modality, bench.federation, {"modality": modality}
+        )
     return pd.DataFrame(table)
 
 
@@ -88,14 +102,8 @@ def over_folds(
     bench: TaskBench, rows: Sequence[str], modality: str, count: int
 ) -> pd.DataFrame:
     """The scores with every case tested once. Gains are over the first row."""
-    runs = [
-        bench.folds(row_arm(bench, row, modality), count, row == "linear")
-        for row in rows
-    ]
-    table = pd.DataFrame(
-        {"method": row} | scored(results, runs[0])
-        for row, results in zip(rows, runs, strict=True)
-    )
+    run = functools.partial(bench.folds, count=count)
+    table = pd.DataFrame(_compared(bench, rows, modality, run, {}))
     return table.drop(columns=[*table.filter(like="_centre"), "bytes", "total_gmacs"])
 
 
@@ -103,14 +111,8 @@ def more_tasks(bench: TaskBench, rows: Sequence[str], modality: str) -> pd.DataF
     """Table 5: three tasks for each centre, or six with half the training cases."""
     table = []
     for count in 3, 6:
-        runs = [
-            bench.federation(row_arm(bench, row, modality), count, row == "linear")
-            for row in rows
-        ]
-        table += [
-            {"method": row, "tasks": count} | scored(results, runs[0])
-            for row, results in zip(rows, runs, strict=True)
-        ]
+        run = functools.partial(bench.federation, per_centre=count)
+        table += _compared(bench, rows, modality, run, {"tasks": count})
     return pd.DataFrame(table)
 
 
