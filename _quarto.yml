@@ -18,13 +18,15 @@ website:
       - {section: Guides, contents: "guides/*"}
       - {section: Results, contents: "results/*.ipynb"}
       - {section: Experiments, contents: "experiments/*"}
-      - {section: Data, contents: "1_data/*"}
-      - {section: Scoring, contents: "2_scoring/*"}
-      - {section: Models, contents: "3_models/*"}
-      - {section: Trust, contents: "4_trust/*"}
-      - {section: Methods, contents: "5_methods/*"}
-      - {section: Learning, contents: "6_learning/*"}
-      - {section: Federation, contents: "7_federated/*"}
-      - {section: Applications, contents: "8_apps/*"}
+      - {section: Base, contents: "0_base/**"}
+      - {section: Reading, contents: "1_reading/**"}
+      - {section: Data, contents: "2_data/**"}
+      - {section: Scoring, contents: "3_scoring/**"}
+      - {section: Models, contents: "4_models/**"}
+      - {section: Trust, contents: "5_trust/**"}
+      - {section: Methods, contents: "6_methods/**"}
+      - {section: Learning, contents: "7_learning/**"}
+      - {section: Federation, contents: "8_federated/**"}
+      - {section: Applications, contents: "9_apps/**"}
       - {section: Reference, contents: "reference/*"}
 metadata-files: [nbdev.yml]

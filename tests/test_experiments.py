@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from medcl_nb import experiment
-from medcl_nb.apps.workbench import Arm, Workbench
+from medcl_nb.apps.studies.run_store import Arm, RunStore
 from medcl_nb.data.phantoms import write_phantom_sites
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
@@ -102,7 +102,7 @@ def test_the_paper_profile_takes_small_batches_on_its_skin_downloads(tmp_path):
         )
 
     def batch(**options):
-        bench = Workbench([tmp_path], tmp_path / "runs", profile="paper", **options)
+        bench = RunStore([tmp_path], tmp_path / "runs", profile="paper", **options)
         size = bench.recipe(Arm("uniprompt", "uniprompt")).settings.batch_size
         return size, len(bench.sites[0].cases)
 

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from medcl_nb import federate, invite
 from medcl_nb.apps.cli import main
 from medcl_nb.data.phantoms import write_phantom_cases
-from medcl_nb.federated.invitations import read_invitation
 from medcl_nb.federated.messages import pack, unpack
+from medcl_nb.federated.network.invitations import read_invitation
 from medcl_nb.models.checkpoints import write_tiny_checkpoint
 from medcl_nb.models.text import write_tiny_text_checkpoint
 
@@ -163,7 +163,7 @@ def test_three_centres_survive_two_kills_and_a_stranger(
 
 def send_nan(invitation):
     """Be a centre with a broken update, and give what the coordinator says to it."""
-    from medcl_nb.federated.flower import dialled
+    from medcl_nb.federated.network.flower import dialled
 
     with dialled(read_invitation(invitation)) as line:
         for _ in range(PATIENCE * 10):

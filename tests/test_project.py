@@ -11,7 +11,10 @@ from pathlib import Path
 import medcl_nb
 
 ROOT = Path(__file__).parent.parent
-NOTEBOOKS = sorted((ROOT / "nbs").glob("[0-9]_*/*.ipynb"))
+NOTEBOOKS = sorted(  # a folder's numbers run on through its sub-folders
+    (ROOT / "nbs").glob("[0-9]_*/**/*.ipynb"),
+    key=lambda path: (path.relative_to(ROOT / "nbs").parts[0], path.name),
+)
 
 
 def modules(root):
@@ -50,7 +53,7 @@ def test_modules_import_from_lower_numbers_only():
                 edges.append((name, target))
             elif "medcl_nb." in (getattr(node, "module", None) or ""):
                 edges.append((name, node.module.removeprefix("medcl_nb.")))
-    assert ("learning.learner", "data.cache") in edges
+    assert ("learning.learner", "base.errors") in edges
     assert [
         (name, target) for name, target in edges if place[target] >= place[name]
     ] == []

@@ -23,8 +23,8 @@ from PIL import Image
 
 from medcl_nb import Fit, Head, InputError, Learner, Method, Results, Sweep
 from medcl_nb.apps.cli import main
+from medcl_nb.base.files import locked
 from medcl_nb.data.batches import Loader
-from medcl_nb.data.files import locked
 from medcl_nb.data.phantoms import write_phantom_sites
 from medcl_nb.learning import phases, runs
 from medcl_nb.learning.checkpoint import Checkpoint
