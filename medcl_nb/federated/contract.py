@@ -97,6 +97,10 @@ class Federated(Method):
         done = (self.round or 0) * total // self.rounds
         return max(((self.round or 0) + 1) * total // self.rounds - done, 1)
 
+    def caution(self, tasks: int) -> str:
+        """Optional: a warning for a centre that has that many tasks."""
+        return ""
+
     def receive(self, offer: Tensors) -> None:
         """At a centre: take in the offer of the current round."""
         raise NotImplementedError

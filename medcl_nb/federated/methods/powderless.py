@@ -254,6 +254,11 @@ class Powder(PromptedTasks):
         mixed = "holds other centres' prompts, so it learns further only with them."
         return mixed if self.federated else ""
 
+    def caution(self, tasks: int) -> str:
+        if tasks > 1 or self.remix:
+            return ""
+        return "A centre's only site gains only from already finished tasks. Try ridge."
+
     def epochs(self, total: int) -> int:
         return total
 
