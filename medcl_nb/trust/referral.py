@@ -59,10 +59,26 @@ class Rule:
     temperature: float
     thresholds: tuple[float, ...]
     patients: tuple[int, ...]  # behind each threshold
+    guarded: bool = False  # whether a class without a threshold must be the likeliest
+
+    def __post_init__(self) -> None:
+        check_risk(self.risk)
+        if not 0 < self.temperature < math.inf:
+            raise ValueError("temperature must be above 0")
+        if not all(0 <= threshold <= 1 for threshold in self.thresholds):
+            raise ValueError("thresholds must lie between 0 and 1")
+        counts = all(isinstance(count, int) and count >= 0 for count in self.patients)
+        if not counts or len(self.patients) != len(self.thresholds):
+            raise ValueError("patients must hold one count for each of the thresholds")
 
     def sets(self, probabilities: Floats) -> NDArray[np.bool_]:
         """Which classes are not ruled out, from the model's own probabilities."""
-        return tempered(probabilities, self.temperature) >= np.array(self.thresholds)
+        thresholds = np.array(self.thresholds)
+        kept = tempered(probabilities, self.temperature) >= thresholds
+        if self.guarded and not thresholds.all():
+            by_default = ~kept[:, thresholds > 0].any(1)
+            kept[by_default, probabilities[by_default].argmax(1)] = True
+        return kept
 
 
 def check_risk(risk: float) -> None:
@@ -98,7 +114,7 @@ def fit_rules(
     for risk in risks:
         check_risk(risk)
         thresholds = tuple(_threshold(own, who, risk) for own, who in groups)
-        rules.append(Rule(risk, temperature, thresholds, counts))
+        rules.append(Rule(risk, temperature, thresholds, counts, guarded=True))
     return rules
 
 # %% ../../nbs/5_trust/03_referral.ipynb #ff125053

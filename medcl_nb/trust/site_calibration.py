@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Calibration', 'read_calibration']
 
-# %% ../../nbs/5_trust/04_site_calibration.ipynb #6d8edcf5
-from collections.abc import Mapping
+# %% ../../nbs/5_trust/04_site_calibration.ipynb #26c25313
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
@@ -14,8 +14,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base.errors import InputError
-from .referral import Rule, check_risk, patients_needed
+from .referral import Rule, patients_needed
+
+# %% ../../nbs/5_trust/04_site_calibration.ipynb #3e3c8604
+def _some(names: Iterable[str], joint: str = ", ") -> str:
+    listed = [name if len(name) <= 60 else f"{name[:59]}…" for name in names]
+    if len(listed) > 5:
+        listed[4:] = [f"{len(listed) - 4} others"]
+    return joint.join(listed)
+
+
+def _shortage(too_few: Mapping[str, int], risk: float) -> str:
+    needed = patients_needed(risk)
+    with_temperature = needed + (needed - 1) // 2
+    counts = _some(f"{name} ({count})" for name, count in too_few.items())
+    return (
+        f"Too few patients for risk {risk:g} of: {counts}. A threshold needs {needed}, "
+        f"so bring {with_temperature} or more of each class, or raise --risk. "
+        "Until then such a class is never ruled out, and every case that could also be "
+        "another is referred."
+    )
+
+
+_PROMISE = """\
+Calibrated for {site} on {images} images.
+Of each class's cases, on average at most {percent:g}% are answered wrongly without \
+being referred to a physician.
+That holds for new patients like those of {site}, with the same cameras, if none of \
+these cases helped to train the model, and until its weights change. Each patient \
+counts once. It is an average over calibrations, and says nothing about a single case.
+It refers {referred:.0%} of its own cases as uncertain."""
 
 # %% ../../nbs/5_trust/04_site_calibration.ipynb #ecf2d126
 @dataclass(frozen=True, repr=False)
@@ -34,6 +62,10 @@ class Calibration:
     weights: str  # a digest of the model's
     fields: tuple[str, ...] = ()  # the clinical fields that nearly all its cases had
 
+    def __post_init__(self) -> None:
+        if not len(self.classes) == len(set(self.classes)) == len(self.rule.thresholds):
+            raise ValueError("classes must name each threshold's class once")
+
     @property
     def too_few(self) -> dict[str, int]:
         """The classes with too few patients for the risk, and how many they have."""
@@ -45,43 +77,31 @@ class Calibration:
         names = list(compress(self.classes, kept))
         if len(names) < 2:
             return "" if names else "uncertain: fits no class well"
-        few = f" (too few calibration cases of {', '.join(self.too_few)})"
-        return f"uncertain: {' or '.join(names)}{few * bool(self.too_few)}"
+        reason = f"uncertain: {_some(names, ' or ')}"
+        if too_few := self.too_few:
+            reason += f" (too few calibration cases of {_some(too_few)})"
+        return reason
 
     def gaps(self) -> str:
         """What this calibration cannot do; empty if nothing."""
-        needed = patients_needed(self.rule.risk)
-        few = ", ".join(f"{name} ({n})" for name, n in self.too_few.items())
-        return (
-            f"Too few patients for risk {self.rule.risk:g} of: {few}. A threshold "
-            "needs "
-            f"{needed}, so bring {needed + (needed - 1) // 2} or more of each class, "
-            "or "
-            "raise --risk. Until then such a class is never ruled out, and every case "
-            "that could also be another is referred. "
-            * bool(few)
-            + f"The model cannot name {', '.join(self.lacking)}: nothing is promised "
-            "for such cases." * bool(self.lacking)
-        ).strip()
+        gaps = [_shortage(self.too_few, self.rule.risk)] if self.too_few else []
+        if self.lacking:
+            gaps.append(
+                f"The model cannot name {_some(self.lacking)}: "
+                "nothing is promised for such cases."
+            )
+        return " ".join(gaps)
 
     def __repr__(self) -> str:
-        lines = [
-            f"Calibrated for {self.site} on {self.images} images.",
-            f"Of each class's cases, on average at most {100 * self.rule.risk:g}% are "
-            "answered wrongly without being referred to a physician.",
-            f"That holds for new patients like those of {self.site}, with the same "
-            "cameras, if none of these cases helped to train the model, and until its "
-            "weights change. Each patient counts once. It is an average over "
-            "calibrations, and says nothing about a single case.",
-            f"It refers {self.referred:.0%} of its own cases as uncertain.",
-            f"{self.without_patient} images have no patient id, and count as a patient "
-            "each. If some share one, the promise is weaker."
-            * bool(self.without_patient),
-            self.gaps(),
-        ]
-        return "\n".join(filter(None, lines))
+        lines = [_PROMISE.format(percent=100 * self.rule.risk, **vars(self))]
+        if self.without_patient:
+            lines.append(
+                f"{self.without_patient} images have no patient id, and count as a "
+                "patient each. If some share one, the promise is weaker."
+            )
+        return "\n".join([*lines, self.gaps()]).strip()
 
-
+# %% ../../nbs/5_trust/04_site_calibration.ipynb #0e0fb770
 def read_calibration(saved: Mapping[str, Any]) -> Calibration:
     """The calibration whose `asdict` was saved as JSON. Damage raises."""
 
@@ -91,13 +111,4 @@ def read_calibration(saved: Mapping[str, Any]) -> Calibration:
             for name, value in dict(values).items()
         }
 
-    rule = Rule(**tuples(saved["rule"]))
-    calibration = replace(Calibration(**tuples(saved)), rule=rule)
-    check_risk(rule.risk)
-    sizes = {len(calibration.classes), len(rule.thresholds), len(rule.patients)}
-    shares = all(0 <= threshold <= 1 for threshold in rule.thresholds)
-    sizes.add(len(set(calibration.classes)))
-    counts = all(isinstance(count, int) for count in rule.patients)
-    if not (len(sizes) == 1 and shares and counts and 0 < rule.temperature < np.inf):
-        raise InputError(f"The calibration for {calibration.site} is damaged.")
-    return calibration
+    return Calibration(**tuples(saved) | {"rule": Rule(**tuples(saved["rule"]))})
