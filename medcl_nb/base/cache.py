@@ -23,39 +23,47 @@ def cache_key(*parts: str | bytes) -> bytes:
     """One key from all that a cached value depends on."""
     digest = hashlib.sha256()
     for part in parts:
-        content = part.encode() if isinstance(part, str) else part
+        content = (
+            part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
+        )
         digest.update(len(content).to_bytes(8, "big"))
         digest.update(content)
     return digest.digest()
 
+# %% ../../nbs/0_base/05_cache.ipynb #7dfba60e
+def _connect(folder: PathLike | None) -> sqlite3.Connection:
+    path: str | Path = ""  # SQLite's name for a temporary database
+    if folder is not None:
+        path = Path(folder, "medcl-cache.sqlite")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(mode=0o600)
+    store = sqlite3.connect(
+        path, timeout=60, check_same_thread=False, isolation_level=None
+    )
+    with FileLock(f"{path}.lock") if path else nullcontext():
+        store.execute("PRAGMA journal_mode = WAL")  # this step ignores the timeout
+    store.execute("PRAGMA synchronous = NORMAL")
+    store.execute("CREATE TABLE IF NOT EXISTS items (key PRIMARY KEY, value)")
+    return store
 
+# %% ../../nbs/0_base/05_cache.ipynb #56c4603b
 class Cache:
     """A bounded store of bytes that threads can share."""
 
     def __init__(
         self, folder: PathLike | None, gigabytes: float, lasts: bool = True
     ) -> None:
+        self.folder = folder
         self.lasts = lasts  # whether a later run may read it
-        self.folder, self._lock = folder, threading.Lock()
+        self._lock = threading.Lock()
         try:
-            path = "" if folder is None else _private_file(Path(folder))
-            self._store = sqlite3.connect(
-                path, timeout=60, check_same_thread=False, isolation_level=None
-            )
-            with FileLock(f"{path}.lock") if path else nullcontext():
-                self._store.execute("PRAGMA journal_mode = WAL")  # it would not wait
-            self._store.execute("PRAGMA synchronous = NORMAL")
-            self._store.execute(
-                "CREATE TABLE IF NOT EXISTS items (key PRIMARY KEY, value)"
-            )
-            used = self._store.execute(
-                "SELECT total(length(value)) FROM items"
-            ).fetchone()
+            self._store = _connect(folder)
+            [(used,)] = self._store.execute("SELECT total(length(value)) FROM items")
         except (OSError, sqlite3.Error) as error:
             raise InputError(
                 f"{folder}: cannot keep a cache here ({error})."
             ) from error
-        self._room = gigabytes * 1e9 - float(used[0])
+        self._room = gigabytes * 1e9 - float(used)
 
     def get(self, key: bytes) -> bytes | None:
         """The value under `key`, if there is one."""
@@ -83,14 +91,7 @@ class Cache:
         """Release the store; a temporary one is gone."""
         self._store.close()
 
-
-def _private_file(folder: Path) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / "medcl-cache.sqlite"
-    path.touch(mode=0o600)
-    return str(path)
-
-
+# %% ../../nbs/0_base/05_cache.ipynb #0aa405cc
 def open_cache(
     place: PathLike | Cache | None, shared: bool = False
 ) -> AbstractContextManager[Cache]:
