@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .eue import Sampler
 
-# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #2a3479a2
+# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #02a7b642
 Step = Callable[[Tensor], Tensor]
 
 
@@ -41,12 +41,12 @@ class Route:
         logits = self.head(self.features())
         return logits if self.present is None else logits * self.present[:, None]
 
-
+# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #878fbce9
 def ensemble(routes: Sequence[Route]) -> Tensor:
     """The branches' summed logits."""
     return torch.stack([route.logits() for route in routes]).sum(0)
 
-
+# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #812c798a
 def energy_loss(routes: Sequence[Route], sampler: Sampler) -> Tensor:
     """The ensemble's energy loss, with samples that start where the routes stand."""
 
@@ -56,7 +56,7 @@ def energy_loss(routes: Sequence[Route], sampler: Sampler) -> Tensor:
 
     return sampler.loss(logits, [route.state for route in routes])
 
-# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #1d581493
+# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #f9974a05
 def label_loss(
     routes: Sequence[Route],
     targets: Tensor,
@@ -79,7 +79,7 @@ def label_loss(
     ]
     return torch.stack(own).sum(0).mean()
 
-# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #40388c7f
+# %% ../../nbs/5_trust/02_multimodal_ensemble.ipynb #89b48d25
 class NameHead(nn.Module):
     """Logits from the likeness to the classes' names."""
 

@@ -13,21 +13,20 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import ticker
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from ..scoring.reports.influence_plot import plot_influences
 from numpy.typing import NDArray
 
 from ..base.errors import InputError, choices
 from ..base.settings import require
 from ..scoring.metrics import Floats
-from ..scoring.reports.plots import LITERAL, as_png, new_figure, short
+from ..scoring.reports.plots import as_png
 
-# %% ../../nbs/5_trust/07_causal_explanations.ipynb #b0b1fef4
+# %% ../../nbs/5_trust/07_causal_explanations.ipynb #ddd10321
 Pixels = NDArray[np.uint8]  # (side, side, 3)
 Predict = Callable[[Sequence[Pixels | None], Sequence[Mapping[str, str]]], Floats]
 
-# %% ../../nbs/5_trust/07_causal_explanations.ipynb #e19b364d
+# %% ../../nbs/5_trust/07_causal_explanations.ipynb #962fcc1a
 def field_influence(
     predict: Predict,
     pixels: Pixels | None,
@@ -45,30 +44,29 @@ def field_influence(
     influence[[names.index(name) for name in present]] = found[0] - found[1:]
     return influence
 
-# %% ../../nbs/5_trust/07_causal_explanations.ipynb #c0ef3d9b
+# %% ../../nbs/5_trust/07_causal_explanations.ipynb #e2633e37
 def remove_cells(pixels: Pixels, cells: NDArray[np.bool_]) -> Pixels:
     """The picture without those `cells` (grid, grid) that are true."""
     cell = np.arange(len(pixels)) * len(cells) // len(pixels)
     colour = np.median(pixels, axis=(0, 1)).astype(np.uint8)
     return np.where(cells[cell][:, cell, None], colour, pixels)
 
-
+# %% ../../nbs/5_trust/07_causal_explanations.ipynb #3008a16c
 def region_influence(
     predict: Predict, pixels: Pixels, fields: Mapping[str, str], grid: int
 ) -> Floats:
     """The influence `(grid, grid, classes)` of each cell of the picture."""
     require(3 <= grid <= len(pixels), "grid", grid, f"3 to {len(pixels)}")
     blocks = np.zeros(((grid - 1) ** 2, grid, grid), dtype=bool)
-    for block, (top, left) in zip(
-        blocks, product(range(grid - 1), repeat=2), strict=True
-    ):
+    corners = product(range(grid - 1), repeat=2)
+    for block, (top, left) in zip(blocks, corners, strict=True):
         block[top : top + 2, left : left + 2] = True
     variants = [pixels, *(remove_cells(pixels, block) for block in blocks)]
     found = predict(variants, [fields] * len(variants))
     summed = np.einsum("byx,bc->yxc", blocks, found[0] - found[1:])
     return np.asarray(summed / blocks.sum(0)[..., None])
 
-# %% ../../nbs/5_trust/07_causal_explanations.ipynb #7c02cfe7
+# %% ../../nbs/5_trust/07_causal_explanations.ipynb #b9f20ee4
 def deletion_test(
     predict: Predict, pixels: Pixels, influence: Floats, label: int, seed: int = 0
 ) -> tuple[float, float]:
@@ -100,50 +98,15 @@ class Explanation:
             raise InputError(f"This case has no answer: {self.answer['status']}")
         if name not in self.classes:
             raise InputError(f"No class {name!r}. {choices(name, self.classes)}")
-        widths = [2.6, 3.5] * (self.pixels is not None) + [3.8] * bool(
-            len(self.influence)
+        regions = self.regions
+        return plot_influences(
+            name,
+            self.answer[f"p_{name}"],
+            self.pixels,
+            None if regions is None else regions[..., self.classes.index(name)],
+            self.fields,
+            self.influence.get(name, pd.Series()),
         )
-        figure = new_figure(sum(widths), max(3.1, 1.1 + 0.22 * len(self.influence)))
-        panels = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)[0]
-        chance = f"{self.answer[f'p_{name}']:.0%}"
-        chance = {"0%": "under 1%", "100%": "over 99%"}.get(chance, chance)
-        title = f"{short(name, 40)}: probability {chance}"
-        figure.suptitle(title + ". Red speaks for it.", size=11, **LITERAL)
-        if self.pixels is not None and self.regions is not None:
-            values = self.regions[..., self.classes.index(name)]
-            _draw_regions(panels[0], panels[1], self.pixels, values)
-        if len(self.influence):
-            _draw_fields(panels[-1], self.fields, self.influence[name])
-        return figure
 
     def _repr_png_(self) -> bytes | None:
         return as_png(self.plot()) if self.answer["prediction"] else None
-
-
-def _draw_regions(plain: Axes, axes: Axes, pixels: Pixels, values: Floats) -> None:
-    plain.imshow(pixels)
-    axes.imshow(pixels.mean(2), cmap="gray", extent=(0, 1, 0, 1))
-    reach = max(0.05, abs(values).max())
-    drawn = axes.imshow(
-        values, "bwr", vmin=-reach, vmax=reach, alpha=0.55, extent=(0, 1, 0, 1)
-    )
-    axes.figure.colorbar(drawn, format=ticker.PercentFormatter(1, 0), shrink=0.8)
-    for panel, title in (plain, "What the model saw"), (axes, "Fall without a region"):
-        panel.set_axis_off()
-        panel.set_title(title, size=10)
-
-
-def _draw_fields(
-    axes: Axes, fields: Mapping[str, str], values: "pd.Series[float]"
-) -> None:
-    labels = [
-        short(f"{name}: {fields.get(name, '(none)')}", 26) for name in values.index
-    ]
-    rows, reach = np.arange(len(values)), 1.1 * max(0.05, values.abs().max())
-    axes.barh(rows, values, color=list(np.where(values > 0, "#d6453d", "#3d5ad6")))
-    axes.axvline(0, color="black", linewidth=0.6)
-    axes.set_yticks(rows, labels, size=9, **LITERAL)
-    axes.set(xlim=(-reach, reach), ylim=(len(values) - 0.5, -0.5))
-    axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, 0))
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.set_title("Fall without a field", size=10)
