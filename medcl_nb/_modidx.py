@@ -416,6 +416,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'medcl_nb.data.fields.field_features': ( '2_data/fields.html#field_features',
                                                                                'medcl_nb/data/fields.py'),
                                       'medcl_nb.data.fields.phrases': ('2_data/fields.html#phrases', 'medcl_nb/data/fields.py'),
+                                      'medcl_nb.data.fields.plain_fields': ('2_data/fields.html#plain_fields', 'medcl_nb/data/fields.py'),
                                       'medcl_nb.data.fields.plain_value': ('2_data/fields.html#plain_value', 'medcl_nb/data/fields.py'),
                                       'medcl_nb.data.fields.read_fields': ('2_data/fields.html#read_fields', 'medcl_nb/data/fields.py'),
                                       'medcl_nb.data.fields.warn_of_giveaways': ( '2_data/fields.html#warn_of_giveaways',
