@@ -2572,8 +2572,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'medcl_nb/trust/site_calibration.py'),
                                                  'medcl_nb.trust.site_calibration._shortage': ( '5_trust/site_calibration.html#_shortage',
                                                                                                 'medcl_nb/trust/site_calibration.py'),
-                                                 'medcl_nb.trust.site_calibration._some': ( '5_trust/site_calibration.html#_some',
-                                                                                            'medcl_nb/trust/site_calibration.py'),
                                                  'medcl_nb.trust.site_calibration.read_calibration': ( '5_trust/site_calibration.html#read_calibration',
                                                                                                        'medcl_nb/trust/site_calibration.py')},
             'medcl_nb.trust.unusual_fields': { 'medcl_nb.trust.unusual_fields.FieldProfile': ( '5_trust/unusual_fields.html#fieldprofile',

@@ -42,18 +42,18 @@ def _without_limit(features: Floats) -> FeatureProfile:
 def fit_feature_profile(
     features: Floats, patients: NDArray[Any]
 ) -> FeatureProfile | None:
-    """The look of `features` (cases, features). Rows of NaN have no image."""
+    """The profile of `features` (cases, features). Rows of NaN have no image."""
     pictured = ~np.isnan(features).any(1)
     names, patient = np.unique(patients[pictured], return_inverse=True)
     if len(names) < 12:
         return None
-    features, folds = features[pictured], patient % 5
-    far = np.concatenate(
-        [
-            _without_limit(features[folds != fold]).distance(features[folds == fold])
-            for fold in range(5)
-        ]
-    )
+    features = features[pictured]
+    folds = patient % 5
+    left_out = [
+        _without_limit(features[folds != fold]).distance(features[folds == fold])
+        for fold in range(5)
+    ]
+    far = np.concatenate(left_out)
     limit = np.array([far.mean() + 3 * far.std() + 1e-6])
     return replace(_without_limit(features), limit=limit)
 
