@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Batch
-from .os_prompt import OSPrompt, PrefixPool, add_orthogonal
+from medcl_nb.methods.os_prompt import (
+    OSPrompt,
+    PrefixPool,
+    add_orthogonal,
+    prefixed_pass,
+)
 from ..models.backbone import Backbone
 from ..models.unified_pool import Rows
 
@@ -56,9 +61,8 @@ class CodaPrompt(OSPrompt):
         )
         self.orthogonality_weight = orthogonality_weight
 
-    def fixed_query(self, images: Tensor) -> Tensor:
-        query: Tensor = self.backbone(images)
-        return query
+    def encode(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return prefixed_pass(self.backbone, self.pools, images, self.backbone(images))
 
     def loss(self, batch: Batch) -> Tensor:
         penalty = sum(orthogonality(rows()) for rows in self.matrices())
