@@ -143,6 +143,29 @@ class Backbone(nn.Module):
             images, "cls", lambda new: self.norm(self.finish(self.embed(new)))
         )
 
+    def pooled(self, images: Tensor, levels: Sequence[int]) -> Tensor:
+        """Each level's CLS, and its patches' mean, spread, maximum and minimum."""
+
+        def compute(new: Tensor) -> Tensor:
+            tokens, found = self.embed(new), []
+            for number in range(max(levels) + 1):
+                tokens = self.blocks[number](tokens)
+                if number in levels:
+                    normed = self.norm(tokens).float()
+                    patches = normed[:, -self.patches :]
+                    mean = patches.mean(1)
+                    spread = (patches - mean[:, None]).square().mean(1).sqrt()
+                    found += [
+                        normed[:, 0],
+                        mean,
+                        spread,
+                        patches.amax(1),
+                        patches.amin(1),
+                    ]
+            return torch.cat(found, dim=1)
+
+        return self.frozen(images, f"pooled {list(levels)}", compute)
+
     def trunk(self, images: Tensor, blocks: int) -> Tensor:
         """All tokens after the first `blocks` blocks, without gradient."""
 
