@@ -15,27 +15,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from .pixels import MAX_PIXELS, bit_depth, check_size, eight_bits
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageFile, TiffImagePlugin, UnidentifiedImageError
+from PIL import (
+    Image,
+    ImageCms,
+    ImageFile,
+    PngImagePlugin,
+    TiffImagePlugin,
+    UnidentifiedImageError,
+)
 
 from ..base.errors import InputError
 from ..base.files import PathLike
-from medcl_nb.reading.dicom import (
-    MAX_PIXELS,
-    bit_depth,
-    check_size,
-    eight_bits,
-    read_dicom,
-)
+from .dicom import DICOM_SUFFIXES, is_dicom, read_dicom
 
-# %% ../../nbs/1_reading/03_images.ipynb #5c182cdf
-_DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+# %% ../../nbs/1_reading/03_images.ipynb #d4c6a603
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP")
 UNREADABLE_PICTURES = (".heic", ".heif", ".avif", ".gif", ".jxl", ".svs", ".dng")
 VOLUMES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc")
 IMAGE_SUFFIXES: frozenset[str] = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".bmp", ".webp"}
-).union(_DICOM_SUFFIXES)
+).union(DICOM_SUFFIXES)
 
 
 def is_image(path: PathLike) -> bool:
@@ -44,14 +45,12 @@ def is_image(path: PathLike) -> bool:
     if file.suffix.lower() in IMAGE_SUFFIXES:
         return True
     try:
-        if file.name.upper() == "DICOMDIR" or not file.is_file():  # a disc's index
-            return False
-        with file.open("rb") as content:
-            return content.read(132)[128:] == b"DICM"
+        index = file.name.upper() == "DICOMDIR"  # a disc's list of its files
+        return not index and file.is_file() and is_dicom(file)
     except OSError:
         return False
 
-
+# %% ../../nbs/1_reading/03_images.ipynb #edda04f1
 class ImageError(InputError):
     """An image that cannot be used. `cause` says why, without the path."""
 
@@ -94,14 +93,13 @@ def _deep_grey(image: Image.Image) -> Image.Image:
     if image.mode == "I" and tags.get(339, (1,)) == (1,):  # SampleFormat: unsigned
         values = values.view(np.uint32)
     grey = eight_bits(values)
-    result = Image.fromarray(
-        np.invert(grey) if tags.get(262) == 0 else grey
-    )  # 0: white
+    white_is_zero = tags.get(262) == 0
+    result = Image.fromarray(np.invert(grey) if white_is_zero else grey)
     if values.dtype.kind == "u":
         result.info["guessed_bits"] = bit_depth(values)
     return result
 
-
+# %% ../../nbs/1_reading/03_images.ipynb #a7311726
 def _low_byte_tiles(image: ImageFile.ImageFile) -> list[Any]:
     """Decoder steps that keep the low bytes, if `image` is 16-bit colour."""
     native = "B" if sys.byteorder == "little" else "L"
@@ -158,7 +156,10 @@ def _decode(file: _WholeFile, path: Path) -> Image.Image:
     turn = _turn(source)
     return image if turn is None else image.transpose(turn)
 
-# %% ../../nbs/1_reading/03_images.ipynb #1c620366
+# %% ../../nbs/1_reading/03_images.ipynb #31c738a0
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 * 2**20)
+
+
 @lru_cache(maxsize=16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
@@ -172,10 +173,10 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
     return transform if np.abs(change).max() > 2 else None
 
-
+# %% ../../nbs/1_reading/03_images.ipynb #7c80b205
 def _rgb(image: Image.Image) -> Image.Image:
     profile, alpha = image.info.get("icc_profile"), None
-    grey, guessed = image.mode in ("1", "L", "LA"), image.info.get("guessed_bits")
+    grey = image.mode in ("1", "L", "LA")
     if image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
@@ -184,13 +185,27 @@ def _rgb(image: Image.Image) -> Image.Image:
         image = image.convert(mode)
     if isinstance(profile, bytes) and (transform := _to_srgb(profile, mode)):
         image = transform.apply(image)
-    if alpha is not None:
-        return Image.composite(
-            image.convert("RGB"), Image.new("RGB", image.size), alpha
-        )
     plain = image.convert("RGB")  # a copy, tied to no file
-    plain.info = {"guessed_bits": guessed} if guessed else {}
+    if alpha is not None:
+        plain = Image.composite(plain, Image.new("RGB", image.size), alpha)
     return plain
+
+# %% ../../nbs/1_reading/03_images.ipynb #526941af
+def _is_blank(image: Image.Image) -> bool:
+    sample = np.asarray(image.resize((64, 64), Image.Resampling.NEAREST))
+    low, high = np.percentile(sample, [0.5, 99.5], axis=(0, 1))
+    return bool((high - low).max() < 8)
+
+
+def _finished(source: Image.Image) -> Image.Image:
+    image = _rgb(source)
+    notes = source.info.get("notes")  # a PNG may hold a text of that name
+    image.info = {"notes": notes if isinstance(notes, list) else []}
+    if isinstance(bits := source.info.get("guessed_bits"), int) and bits:
+        image.info["guessed_bits"] = bits
+    if _is_blank(image):
+        image.info["notes"].append("The picture comes out almost blank.")
+    return image
 
 # %% ../../nbs/1_reading/03_images.ipynb #0960005d
 def _brightness(image: Image.Image) -> NDArray[Any]:
@@ -203,7 +218,7 @@ def _extent(lit: NDArray[Any], shortest: float) -> tuple[int, int]:
     runs = runs[runs[:, 1] - runs[:, 0] >= shortest]
     return (int(runs[0, 0]), int(runs[-1, 1])) if len(runs) else (0, len(lit))
 
-
+# %% ../../nbs/1_reading/03_images.ipynb #010818d9
 def _crop_border(image: Image.Image) -> Image.Image:
     width, height = image.size
     step, band = max(1, min(image.size) // 64), max(1, min(image.size) // 32)
@@ -246,14 +261,10 @@ def _open(path: Path) -> Image.Image:
             raise InputError("the file is empty")
         if path.name.lower().endswith(VOLUMES) or start[344:] == b"n+1\0":
             raise InputError("this is a volume; save the slice you need as an image")
-        bare = path.suffix.lower() in _DICOM_SUFFIXES and start[:2] in (
-            b"\2\0",
-            b"\10\0",
-        )
-        if bare or start[128:132] == b"DICM":
-            return _rgb(read_dicom(path))
+        if is_dicom(path):
+            return read_dicom(path)
         try:
-            return _rgb(_decode(file, path))
+            return _decode(file, path)
         except UnidentifiedImageError:
             raise InputError(_unknown(start)) from None
 
@@ -261,7 +272,7 @@ def _open(path: Path) -> Image.Image:
 def read_image(path: PathLike, crop: bool = False) -> Image.Image:
     """The upright 8-bit sRGB picture in a file; `crop` trims a dark border."""
     try:
-        image = _open(Path(path))
+        image = _finished(_open(Path(path)))
     except InputError as error:
         raise ImageError(path, str(error)) from None
     except Image.DecompressionBombError:
