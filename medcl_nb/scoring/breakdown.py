@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .intervals import Bootstrap
 from .metrics import Floats, known_mean, ratio
-from .scores import Scores, referred_of
+from .scores import Scores, as_text, referred_of
 
 # %% ../../nbs/3_scoring/07_breakdown.ipynb #171a632d
 _BINS = 100
@@ -86,7 +86,7 @@ def referral_counts(cases: pd.DataFrame) -> pd.DataFrame:
 
 # %% ../../nbs/3_scoring/07_breakdown.ipynb #71134bd5
 def _groups(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
+    text = as_text(column).str.strip()
     dotted = text.str.replace(r"^([+-]?\d+),(\d{1,2})$", r"\1.\2", regex=True)  # 20,5
     numbers = pd.to_numeric(dotted, errors="coerce").replace([np.inf, -np.inf], np.nan)
     if numbers.nunique() > 10:
@@ -102,7 +102,7 @@ def _groups(column: "pd.Series[Any]") -> "pd.Series[Any]":
     order = numbers.groupby(text).min().sort_values(kind="stable").index
     return text.astype(pd.CategoricalDtype(order))
 
-
+# %% ../../nbs/3_scoring/07_breakdown.ipynb #9c6488e4
 def _group_scores(whole: Scores, cases: pd.DataFrame) -> dict[str, Any]:
     bootstrap = Bootstrap(cases, joint=whole.bootstrap.joint)
     scores = Scores(cases.assign(stage=1), whole.sites, whole.classes, False, bootstrap)

@@ -20,11 +20,11 @@ from ..base.files import PathLike, write_csv, write_text
 from .intervals import Bootstrap, percentile_interval, share_interval
 from .metrics import Floats, known_mean, ratio
 from medcl_nb.scoring.reports.comparison_report import (
-    comparison_card,
-    comparison_page,
+    estimate_in,
     latex_table,
     markdown_table,
 )
+from .reports.pages import render, used_settings
 from .results import Results
 from .scores import Scores, headline, lowest
 
@@ -49,10 +49,7 @@ def _setup(run: Run) -> tuple[int, int, int | None]:
 
 def _pool(folds: Sequence[Run], classes: Sequence[str], bootstrap: Bootstrap) -> Scores:
     first = folds[0].results
-    if any(
-        (run.results.sites, run.results.kind) != (first.sites, first.kind)
-        for run in folds
-    ):
+    if len({(run.results.kind, *run.results.sites) for run in folds}) > 1:
         raise InputError(
             f"The folds of {folds[0].method} with seed {folds[0].seed} and order "
             f"{folds[0].order} did not learn the same sites in the same order."
@@ -69,15 +66,11 @@ def _mean(values: Iterable[Any]) -> Floats:
     return known_mean(np.array(list(values), dtype=float), axis=0)
 
 
-def _worst(recall: Floats) -> Floats:
-    return np.asarray(np.fmin.reduce(recall, axis=-1))
-
-
 def _spread(values: Iterable[Any]) -> float:
     known = [float(value) for value in values if not math.isnan(value)]
     return float(np.std(known, ddof=1)) if len(known) > 1 else math.nan
 
-
+# %% ../../nbs/3_scoring/21_comparison.ipynb #5ee3b1d2
 class _Average:
     """Some runs of one method: pooled over folds, averaged over seeds and orders."""
 
@@ -95,16 +88,22 @@ class _Average:
         }
         panels = [scores.pooled for scores in self.repeats]
         self.cases = max(panels, key=lambda panel: panel.images)
-        recall = _mean(
-            panel.counts.sensitivity() for panel in panels
-        )  # (draws, classes)
-        self.draws["worst_recall"] = _worst(recall)
+        recall = _mean(one.counts.sensitivity() for one in panels)  # (draws, classes)
+        self.draws["worst_recall"] = np.fmin.reduce(recall, axis=-1)
         images = np.max([panel.counts.labelled[0] for panel in panels], axis=0)
         patients = np.max([panel.patients_with for panel in panels], axis=0)
         self.recall = list(map(share_interval, recall.T, images, patients))
 
     def cost(self, name: str) -> float:
         return float(_mean(getattr(run.results, name) for run in self.runs))
+
+    def settings(self) -> dict[str, list[str]]:
+        """Each setting that was used, with the values that it took."""
+        seen: dict[str, dict[str, None]] = {}
+        for run in self.runs:
+            for name, value in used_settings(run.results.info).items():
+                seen.setdefault(name, {})[str(value)] = None
+        return {name: list(values) for name, values in seen.items()}
 
 # %% ../../nbs/3_scoring/21_comparison.ipynb #4a1d0d53
 _MEANS = ("avg_acc", "avg_forgetting", "majority")
@@ -122,13 +121,9 @@ def _row(method: str, average: _Average) -> dict[str, Any]:
     row["repeats"] = len(repeats)
     worst, row["worst_class"] = lowest(average.recall, average.classes)
     for name in _PAIRED:
-        found = (
-            worst
-            if name == "worst_recall"
-            else headline(name, average.draws[name], average.cases)
-        )
-        row |= {name + end: value for end, value in zip(_BOUNDS, found, strict=True)}
+        row |= headline(name, average.draws[name], average.cases).columns(name)
         row[f"{name}_sd"] = _spread(scores.estimate(name).value for scores in repeats)
+    row |= worst.columns("worst_recall")
     row |= {name: float(average.draws[name][0]) for name in _MEANS}
     row["ece"] = float(_mean(scores.ece for scores in repeats))
     row["ece_floor"] = float(_mean(scores.ece_floor for scores in repeats))
@@ -142,9 +137,7 @@ _DIFFERENCE_COLUMNS = [
 ]
 
 
-def _difference(
-    ours: _Average, theirs: _Average, bootstrap: Bootstrap
-) -> dict[str, Any]:
+def _difference(ours: _Average, theirs: _Average) -> dict[str, Any]:
     shared = set(map(_setup, ours.runs)) & set(map(_setup, theirs.runs))
     row: dict[str, Any] = {"method": ours.runs[0].method, "runs": len(shared)}
     row["baseline"] = theirs.runs[0].method
@@ -153,13 +146,13 @@ def _difference(
 
     def narrowed(average: _Average) -> _Average:
         runs = [run for run in average.runs if _setup(run) in shared]
-        whole = len(runs) == len(average.runs)
-        return average if whole else _Average(runs, average.classes, bootstrap)
+        if len(runs) == len(average.runs):
+            return average
+        return _Average(runs, average.classes, average.repeats[0].bootstrap)
 
     ours, theirs = narrowed(ours), narrowed(theirs)
     for name in _PAIRED:
-        found = percentile_interval(ours.draws[name] - theirs.draws[name])
-        row |= {name + end: value for end, value in zip(_BOUNDS, found, strict=True)}
+        row |= percentile_interval(ours.draws[name] - theirs.draws[name]).columns(name)
     costs = ours.cost("total_gmacs"), theirs.cost("total_gmacs")
     return row | {"total_gmacs_ratio": float(ratio(*costs))}
 
@@ -177,16 +170,29 @@ def _check(runs: Sequence[Run]) -> None:
         log.warning(f"The folds of {method} overlap: {again} test cases are repeats.")
 
 
-def _settings(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """Each setting, with the values that it took in these runs."""
-    seen: dict[str, dict[str, None]] = {}
-    for run in runs:
-        for name, value in {
-            "profile": run.results.profile,
-            **run.results.settings,
-        }.items():
-            seen.setdefault(name, {})[str(value)] = None
-    return {name: list(values) for name, values in seen.items()}
+def _averages(runs: Sequence[Run], classes: list[str]) -> dict[str, _Average]:
+    if not runs:
+        return {}
+    cases = pd.concat(map(_cases, runs), ignore_index=True)
+    bootstrap = Bootstrap(cases, joint=runs[0].results.kind == "federation")
+    averages = {}
+    for method in dict.fromkeys(run.method for run in runs):
+        own = [run for run in runs if run.method == method]
+        _check(own)
+        averages[method] = _Average(own, classes, bootstrap)
+    return averages
+
+# %% ../../nbs/3_scoring/21_comparison.ipynb #6cc02bef
+def _notes(runs: Sequence[Run], failures: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What must travel with a printed table."""
+    notes = []
+    if profiles := {run.results.profile or "none" for run in runs}:
+        notes.append(f"Profile: {', '.join(sorted(profiles))}.")
+    if any(run.results.synthetic for run in runs):
+        notes.append("Synthetic data.")
+    if failed := [f"{one['method']}, {one['run']}" for one in failures]:
+        notes.append(f"Failed, and not counted: {'; '.join(failed)}.")
+    return notes
 
 # %% ../../nbs/3_scoring/21_comparison.ipynb #d9b3ea87
 class Comparison:
@@ -197,22 +203,13 @@ class Comparison:
     ) -> None:
         self.runs = list(runs)
         self.failures = [dict(failure) for failure in failures]
-        self._synthetic = any(run.results.synthetic for run in runs)
         self._classes = list(
             dict.fromkeys(name for run in runs for name in run.results.classes)
         )
-        self._averages: dict[str, _Average] = {}
-        differences = []
-        if runs:
-            cases = pd.concat(map(_cases, runs), ignore_index=True)
-            bootstrap = Bootstrap(cases, joint=runs[0].results.kind == "federation")
-            for method in dict.fromkeys(run.method for run in runs):
-                own = [run for run in runs if run.method == method]
-                _check(own)
-                self._averages[method] = _Average(own, self._classes, bootstrap)
-            first, *others = self._averages.values()
-            differences = [_difference(other, first, bootstrap) for other in others]
-        rows = [_row(method, average) for method, average in self._averages.items()]
+        by_method = _averages(runs, self._classes)
+        self._averages = averages = list(by_method.values())
+        rows = [_row(method, average) for method, average in by_method.items()]
+        differences = [_difference(other, averages[0]) for other in averages[1:]]
         self.table = pd.DataFrame(rows, columns=_COLUMNS)
         self.differences = pd.DataFrame(differences, columns=_DIFFERENCE_COLUMNS)
 
@@ -224,48 +221,38 @@ class Comparison:
 
     def save(self, folder: PathLike) -> None:
         """Write table.csv, table.md, table.tex, differences.csv and report.html."""
-        out, notes = Path(folder), self._notes()
+        from medcl_nb.scoring.reports.plots import embedded
+
+        out = Path(folder)
+        notes = ["Brackets hold 95% intervals from resampling patients."]
+        notes += _notes(self.runs, self.failures)
         write_csv(out / "table.csv", self.table)
         write_csv(out / "differences.csv", self.differences)
         write_text(out / "table.md", markdown_table(self.table, notes))
         write_text(out / "table.tex", latex_table(self.table, notes))
-        write_text(out / "report.html", self._page())
+        page = self._render("comparison.jinja", embedded(self.plot()))
+        write_text(out / "report.html", page)
 
-    def _notes(self) -> list[str]:
-        notes = ["Brackets hold 95% intervals from resampling patients."]
-        if profiles := {run.results.profile or "none" for run in self.runs}:
-            notes.append(f"Profile: {', '.join(sorted(profiles))}.")
-        if self._synthetic:
-            notes.append("Synthetic data.")
-        if failed := [f"{one['method']}, {one['run']}" for one in self.failures]:
-            notes.append(f"Failed, and not counted: {'; '.join(failed)}.")
-        return notes
-
-    def _page(self) -> str:
-        averages = self._averages
-        images = [average.cases.confusion.sum(axis=1) for average in averages.values()]
-        return comparison_page(
-            self.table,
-            self.differences,
+    def _render(self, template: str, plot: str = "") -> str:
+        return render(
+            template,
+            rows=self.table.to_dict("records"),
+            differences=self.differences.to_dict("records"),
+            estimate=estimate_in,
+            averages=self._averages,
             failures=self.failures,
-            synthetic=self._synthetic,
-            sites=list(
-                dict.fromkeys(site for run in self.runs for site in run.results.sites)
+            synthetic=any(run.results.synthetic for run in self.runs),
+            sites=dict.fromkeys(
+                site for run in self.runs for site in run.results.sites
             ),
             classes=self._classes,
-            images=max(images, key=sum, default=[]),
-            recalls=[average.recall for average in averages.values()],
-            settings={
-                name: _settings(average.runs) for name, average in averages.items()
-            },
+            plot=plot,
         )
 
     def __repr__(self) -> str:
         shown = ["method", "runs", "faa", "majority", "faf", "bwt", "worst_recall"]
         table = self.table[[*shown, "total_gmacs"]].round(3).to_string(index=False)
-        return "\n".join([table, *self._notes()[1:]])
+        return "\n".join([table, *_notes(self.runs, self.failures)])
 
     def _repr_html_(self) -> str:
-        return comparison_card(
-            self.table, failures=self.failures, synthetic=self._synthetic
-        )
+        return self._render("comparison_card.jinja")

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['patient_keys', 'Bootstrap', 'Estimate', 'percentile_interval', 'share_interval']
 
-# %% ../../nbs/3_scoring/04_intervals.ipynb #fe23c1a8
+# %% ../../nbs/3_scoring/04_intervals.ipynb #3869fe06
 import math
 import zlib
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,19 @@ def patient_keys(cases: pd.DataFrame) -> "pd.Series[str]":
     """Each case's group within its site: its patient, or else the image itself."""
     patient = cases["patient"]
     return ("patient " + patient).where(patient != "", "image " + cases["image"])
+
+
+@lru_cache(1)  # a site's classes ask one after another
+def _draw(seed: int, site: str, patients: int) -> tuple[NDArray[Any], Floats]:
+    """Each patient's group, and the groups' weights, of shape (1 + draws, groups)."""
+    random = np.random.default_rng([seed, zlib.crc32(site.encode(errors="replace"))])
+    groups = min(patients, _GROUPS)
+    dealt = random.permutation(patients) % groups
+    picks = random.integers(groups, size=(1 + _DRAWS, groups))
+    picks[0] = np.arange(groups)
+    picks += groups * np.arange(1 + _DRAWS)[:, None]
+    weights = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
+    return dealt, weights.astype(float)
 
 # %% ../../nbs/3_scoring/04_intervals.ipynb #29fb1279
 class Bootstrap:
@@ -49,19 +63,11 @@ class Bootstrap:
             return np.zeros((1 + _DRAWS, size))
         site = "" if self.joint else site
         patients = self.patients[site]
-        name = zlib.crc32(site.encode(errors="replace"))
-        random = np.random.default_rng([self.seed, name])
-        groups = min(len(patients), _GROUPS)
-        dealt = random.permutation(len(patients)) % groups
+        dealt, weights = _draw(self.seed, site, len(patients))
         group = dealt[patients.get_indexer(pd.Index(patient_keys(cases)))]  # (cases,)
         places = (group[:, None] * size + cells)[cells >= 0]
-        counts = np.bincount(places, minlength=groups * size).reshape(groups, size)
-
-        picks = random.integers(groups, size=(1 + _DRAWS, groups))
-        picks[0] = np.arange(groups)
-        picks += groups * np.arange(1 + _DRAWS)[:, None]
-        weights = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
-        return np.asarray(weights.astype(float) @ counts.astype(float))
+        counts = np.bincount(places, minlength=weights.shape[1] * size)
+        return np.asarray(weights @ counts.reshape(-1, size).astype(float))
 
 # %% ../../nbs/3_scoring/04_intervals.ipynb #3b0532a6
 class Estimate(NamedTuple):
@@ -70,6 +76,10 @@ class Estimate(NamedTuple):
     value: float = math.nan
     low: float = math.nan
     high: float = math.nan
+
+    def columns(self, name: str) -> dict[str, float]:
+        """The three figures as columns of a table."""
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
 def percentile_interval(draws: Floats) -> Estimate:

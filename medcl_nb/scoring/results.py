@@ -8,6 +8,7 @@ __all__ = ['Results']
 # %% ../../nbs/3_scoring/20_results.ipynb #bacc4129
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,10 +26,9 @@ from medcl_nb.base.files import (
     write_text,
 )
 from .breakdown import auroc_draws, group_table
-from .intervals import Bootstrap
+from .intervals import Bootstrap, Estimate
 from .metrics import Floats, cara, known_mean
-from .reports.pages import render
-from .reports.run_report import report
+from .reports.pages import percent, render
 from .scores import Scores, checked, lowest
 from .tasks import task_table
 
@@ -38,15 +38,37 @@ if TYPE_CHECKING:
 # %% ../../nbs/3_scoring/20_results.ipynb #47646def
 _FORMAT = 1
 _ESTIMATED = ("avg_acc", "faa", "faf", "bwt", "avg_forgetting", "worst_recall")
-_DERIVED = (
-    *("accuracy", "f1", "majority", *_ESTIMATED),
-    *("worst_class", "ece", "ece_floor", "cara", "intervals"),
-    *("fa", "fece", "fece_renormalised", "by_task", "auroc", "by_group"),
-)
 _KINDS = ["run", "evaluation", "federation"]
 _COSTS = ("gmacs", "inference_gmacs", "total_gmacs", "seconds")
 
 
+@dataclass(eq=False, repr=False)
+class _Summary:
+    """The scores that are both attributes and keys of results.json."""
+
+    accuracy: Floats
+    f1: Floats
+    majority: Floats
+    avg_acc: float | None
+    faa: float | None
+    faf: float | None
+    bwt: float | None
+    avg_forgetting: float | None
+    worst_recall: float | None
+    worst_class: str | None
+    ece: float | None
+    ece_floor: float | None
+    cara: float | None
+    intervals: dict[str, tuple[float, float] | None]
+    fa: float | None = None
+    fece: float | None = None
+    fece_renormalised: float | None = None
+    by_task: pd.DataFrame | None = None
+
+
+_DERIVED = (*(field.name for field in fields(_Summary)), "auroc", "by_group")
+
+# %% ../../nbs/3_scoring/20_results.ipynb #38a81fc0
 def _plain(value: Any) -> Any:
     """`value` in JSON's own types, with None for NaN."""
     if isinstance(value, pd.DataFrame):
@@ -58,6 +80,26 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _summary(scores: Scores, info: Mapping[str, Any]) -> dict[str, Any]:
+    found = {name: scores.estimate(name) for name in _ESTIMATED}
+    values: dict[str, Any] = {name: one.value for name, one in found.items()}
+    values["worst_class"] = lowest(scores.pooled.sensitivity(), scores.classes)[1]
+    values |= {"ece": scores.ece, "ece_floor": scores.ece_floor, "cara": None}
+    if scores.in_turn:
+        values["cara"] = cara(scores.accuracy, info["gmacs"] or 0)
+    found["fa"], by_task = Estimate(), None
+    if info["kind"] == "federation":
+        found["fa"], by_task = found["faa"], task_table(scores.final, info["tasks"])
+        values |= {"fa": values["faa"], "fece": by_task["ece"].mean()}
+        values["fece_renormalised"] = by_task["ece_renormalised"].mean()
+    intervals = {
+        name: None if math.isnan(value) else (low, high)
+        for name, (value, low, high) in found.items()
+    }
+    arrays = {"accuracy": scores.accuracy, "f1": scores.f1, "majority": scores.majority}
+    return {**_plain(values), **arrays, "intervals": intervals, "by_task": by_task}
 
 # %% ../../nbs/3_scoring/20_results.ipynb #ee2f45c2
 def _in_order(tasks: Any, sites: list[str]) -> list[dict[str, Any]]:
@@ -77,20 +119,17 @@ def _in_order(tasks: Any, sites: list[str]) -> list[dict[str, Any]]:
         f"not {tasks!r}."
     )
 
-
+# %% ../../nbs/3_scoring/20_results.ipynb #fbcdcdc0
 def _checked_info(given: Mapping[str, Any]) -> dict[str, Any]:
-    info: dict[str, Any] = {
-        "method": None,
-        "profile": None,
-        "settings": {},
-        "versions": {},
-    }
-    info |= {"kind": "run", "synthetic": False, **dict.fromkeys(_COSTS)}
+    info: dict[str, Any] = dict.fromkeys(["method", "profile", *_COSTS])
+    info |= {"settings": {}, "versions": {}, "kind": "run", "synthetic": False}
     ours = ("format", "extra_columns", *_DERIVED)
     info |= {key: _plain(value) for key, value in given.items() if key not in ours}
     for key, kind in ("method", str), ("settings", dict), ("versions", dict):
         if not isinstance(info[key], kind):
             raise InputError(f"{key!r} must be a {kind.__name__}, not {info[key]!r}.")
+    if not isinstance(used := info.get("used_settings", []), list):
+        raise InputError(f"'used_settings' must be a list, not {used!r}.")
     for key in "sites", "classes":
         names = info.get(key)
         texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
@@ -120,14 +159,13 @@ def _extra_columns(table: pd.DataFrame, classes: list[str]) -> dict[str, str]:
 def _typed(column: "pd.Series[str]", kind: str) -> "pd.Series[Any]":
     filled, whole = column.where(column != ""), bool((column != "").all())
     if kind == "boolean":
-        return filled.map({"True": True, "False": False}).astype(
-            "bool" if whole else "boolean"
-        )
+        truths = filled.map({"True": True, "False": False})
+        return truths.astype("bool" if whole else "boolean")
     if kind == "integer":
         return filled.astype("int64" if whole else "Int64")
     return filled.astype(float)
 
-
+# %% ../../nbs/3_scoring/20_results.ipynb #cdfdfbfb
 def _read(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
     path = folder / "results.json"
     content = read_json(path)
@@ -148,38 +186,8 @@ def _read(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
         raise InputError(f"{folder / 'predictions.csv'}: {cause}.") from error
     return table, content
 
-# %% ../../nbs/3_scoring/20_results.ipynb #63ac1a06
-_CARD = """<div><p><b>{{ results.method }}</b>, profile {{ results.profile or "–" }}
-{%- if results.synthetic %}, <b>synthetic data</b>{% endif %}:
-final accuracy {{ faa.value | percent }}
-{% if faa.value is known %}(95% interval {{ faa | span }}){% endif %},
-macro F1 {{ results.faf | percent }}
-{%- if results.bwt is known %}, backward transfer {{ results.bwt | points }} points
-{%- endif %}
-{%- if results.worst_class is known %}, lowest sensitivity
-{{ results.worst_recall | percent }}
-(<span class="tex2jax_ignore mathjax_ignore">{{ results.worst_class }}</span>)
-{%- endif %}
-{%- if results.fece is known %}, FECE {{ results.fece | percent }}{% endif %}
-{%- if results.bytes is known %}, {{ results.bytes | filesizeformat }} exchanged
-{%- endif %}.</p>
-<table class="tex2jax_ignore mathjax_ignore"><thead><tr><th>Accuracy at</th>
-{% for _ in results.accuracy %}
-<th>{{ "Stage %d" % loop.index if results.kind == "run" else "Final model" }}</th>
-{% endfor %}
-<th>Majority guess</th></tr></thead><tbody>
-{% for site in results.sites %}{% set row = loop.index0 %}<tr><th>{{ site }}
-{%- if results.by_task is not none %} ({{ results.by_task.centre[row] }}){% endif %}
-</th>
-{% for value in results.accuracy.T[row] %}
-<td>{% if results.kind == "run" and loop.index0 < row %}
-<i title="not yet learned">({{ value | percent }})</i>
-{% else %}{{ value | percent }}{% endif %}</td>{% endfor %}
-<td>{{ results.majority[row] | percent }}</td></tr>{% endfor %}</tbody></table></div>
-"""
-
-# %% ../../nbs/3_scoring/20_results.ipynb #8e2de1c5
-class Results:
+# %% ../../nbs/3_scoring/20_results.ipynb #bbe317d3
+class Results(_Summary):
     """Per-image predictions after each stage, and the scores that follow from them."""
 
     def __init__(self, predictions: pd.DataFrame, info: Mapping[str, Any]) -> None:
@@ -196,49 +204,18 @@ class Results:
         self.inference_gmacs: float | None = info["inference_gmacs"]
         self.total_gmacs: float | None = info["total_gmacs"]
         self.seconds: float | None = info["seconds"]
-
-        in_turn = self.kind == "run"
-        self.predictions = checked(predictions, self.sites, self.classes, in_turn)
-        federated = self.kind == "federation"
-        bootstrap = Bootstrap(self.predictions, joint=federated)
-        self._scores = scores = Scores(
-            self.predictions, self.sites, self.classes, in_turn, bootstrap
+        in_turn, joint = self.kind == "run", self.kind == "federation"
+        self.bytes: int | None = info.get("bytes") if joint else None
+        self.predictions = table = checked(
+            predictions, self.sites, self.classes, in_turn
         )
-        self.accuracy: Floats = scores.accuracy
-        self.f1: Floats = scores.f1
-        self.majority: Floats = scores.majority
-        found = {name: _plain(scores.estimate(name)) for name in _ESTIMATED}
-        self.avg_acc: float | None = found["avg_acc"][0]
-        self.faa: float | None = found["faa"][0]
-        self.faf: float | None = found["faf"][0]
-        self.bwt: float | None = found["bwt"][0]
-        self.avg_forgetting: float | None = found["avg_forgetting"][0]
-        self.worst_recall: float | None = found["worst_recall"][0]
-        self.worst_class = lowest(scores.pooled.sensitivity(), self.classes)[1]
-        self.ece: float | None = _plain(scores.ece)
-        self.ece_floor: float | None = _plain(scores.ece_floor)
-        self.cara: float | None = (
-            _plain(cara(self.accuracy, self.gmacs or 0)) if in_turn else None
-        )
-        self.intervals: dict[str, tuple[float, float] | None] = {
-            name: None if value is None else (low, high)
-            for name, (value, low, high) in found.items()
-        }
-        self.by_task: pd.DataFrame | None = None
-        self.fa: float | None = None
-        self.fece: float | None = None
-        self.fece_renormalised: float | None = None
-        self.bytes: int | None = None
-        self.intervals["fa"] = self.intervals["faa"] if federated else None
-        if federated:
-            self.by_task = task_table(self.predictions, info["tasks"])
-            self.fa, self.bytes = self.faa, info.get("bytes")
-            self.fece = _plain(self.by_task["ece"].mean())
-            self.fece_renormalised = _plain(self.by_task["ece_renormalised"].mean())
+        bootstrap = Bootstrap(table, joint=joint)
+        self.scores = Scores(table, self.sites, self.classes, in_turn, bootstrap)
+        super().__init__(**_summary(self.scores, info))
 
     @cached_property
     def _areas(self) -> Floats:
-        return auroc_draws(self._scores)
+        return auroc_draws(self.scores)
 
     @property
     def auroc(self) -> float | None:
@@ -249,24 +226,24 @@ class Results:
     @cached_property
     def by_group(self) -> pd.DataFrame:
         """The last stage's scores for each group of the columns named with `by`."""
-        return group_table(self._scores)
+        return group_table(self.scores)
 
     def plot(self) -> "Figure":
         """The stage-by-site matrix and forgetting curves, or accuracy by site."""
         from medcl_nb.scoring.reports.plots import overview
 
-        return overview(self._scores)
+        return overview(self.scores)
 
     def save(self, folder: PathLike) -> None:
         """Write predictions.csv, report.html and, last, results.json."""
-        from medcl_nb.scoring.reports.trust_report import trust_section
+        from medcl_nb.scoring.reports.run_report import report
 
-        trust = trust_section(self._scores, self._areas, self.by_group)
+        page = report(self.scores, self.info, self._areas, self.by_group)
         content = {"format": _FORMAT, **self.info}
         content |= {name: getattr(self, name) for name in _DERIVED}
         content["extra_columns"] = _extra_columns(self.predictions, self.classes)
         write_csv(Path(folder) / "predictions.csv", self.predictions)
-        write_text(Path(folder) / "report.html", report(self._scores, self.info, trust))
+        write_text(Path(folder) / "report.html", page)
         write_json(Path(folder) / "results.json", _plain(content))
 
     @classmethod
@@ -285,9 +262,9 @@ class Results:
         return results
 
     def __repr__(self) -> str:
-        shown = "{{ faa | percent }}, majority guess {{ guess | percent }}"
-        scores = render(shown, faa=self.faa, guess=self._scores.draws["majority"][0])
+        guess = percent(self.scores.draws["majority"][0])
+        scores = f"{percent(self.faa)}, majority guess {guess}"
         return f"<Results of {self.method} on {self.sites}: final accuracy {scores}>"
 
     def _repr_html_(self) -> str:
-        return render(_CARD, results=self, faa=self._scores.estimate("faa"))
+        return render("results_card.jinja", results=self)

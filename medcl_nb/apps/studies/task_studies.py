@@ -51,15 +51,13 @@ def row_arm(bench: TaskStore, row: str, modality: str = "ensemble", **more: Any)
 def scored(results: Results, reference: Results | None = None) -> dict[str, Any]:
     """One federation as a row of a table."""
     assert results.by_task is not None
-    tasks, draws = results.by_task, results._scores.draws["faa"]
-    spans = {"fa": results._scores.estimate("faa")}
+    tasks, draws = results.by_task, results.scores.draws["faa"]
+    spans = {"fa": results.scores.estimate("faa")}
     if reference is not None:
-        spans["gain"] = percentile_interval(draws - reference._scores.draws["faa"])
-    row: dict[str, Any] = {
-        name + end: value
-        for name, span in spans.items()
-        for end, value in zip(("", "_low", "_high"), span, strict=True)
-    }
+        spans["gain"] = percentile_interval(draws - reference.scores.draws["faa"])
+    row: dict[str, Any] = {}
+    for name, span in spans.items():
+        row |= span.columns(name)
     for centre, own in tasks.groupby("centre"):
         row[f"fa_{centre}"], row[f"fece_{centre}"] = own[["accuracy", "ece"]].mean()
     row |= {

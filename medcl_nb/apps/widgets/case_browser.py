@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CaseBrowser']
 
-# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #5b34e887
+# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #1337d906
 import io
+from collections.abc import Iterable
 from contextlib import redirect_stderr
 from functools import lru_cache
 from typing import Any
@@ -18,22 +19,36 @@ from matplotlib.figure import Figure
 from .frame import Live
 from ...base.files import PathLike
 from ...data.inputs import list_inputs
-from ...learning.explaining import VERDICT, check_grid, explain_case
+from ...learning.explaining import check_grid, explain_case
 from ...learning.learner import Learner
 from ...learning.referee import Referee
 from ...learning.stage import loader_for
 from ...scoring.reports.pages import render
 from ...trust.explanations import Explanation
 
-# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #1883dc74
-_TEXT = (
-    VERDICT
-    + """{% if answer.status == "ok" %}<p>{% for name in classes %}
-{{ name }} <b>{{ answer["p_" ~ name] | percent }}</b>{{ "" if loop.last else " · " }}
-{% endfor %}</p>{% endif %}<p><small>{{ notice }}</small></p>"""
-)
+# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #c9aae98c
+def _case_menu(images: Iterable[str]) -> Any:
+    """A menu of the cases, by the end of each image's name."""
+    ends = ["…" + name[-32:] if len(name) > 32 else name for name in images]
+    options = [
+        (f"{row + 1}. {end or '(no image)'}", row) for row, end in enumerate(ends)
+    ]
+    return ipywidgets.Dropdown(
+        options=options, description="Case", layout={"width": "28em"}
+    )
 
 
+def _stepper(label: str, menu: Any, step: int) -> Any:
+    """A button that moves through `menu`, and starts again at its ends."""
+
+    def move(_: Any) -> None:
+        menu.index = (menu.index + step) % len(menu.options)
+
+    button = ipywidgets.Button(description=label, layout={"width": "6.5em"})
+    button.on_click(move)
+    return button
+
+# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #224d953f
 class CaseBrowser(Live):
     """A model's answer and explanation for each of `inputs`, as for `predict`."""
 
@@ -52,17 +67,13 @@ class CaseBrowser(Live):
         self._grid = check_grid(grid, ready.recipe.settings.pixels)
         self._inputs = list_inputs(inputs, names, **table_options)
         self._explain = lru_cache(64)(self._explained)
-        cases = [
-            (f"{row + 1}. {'…' * (len(image) > 32)}{image[-32:] or '(no image)'}", row)
-            for row, image in enumerate(self._inputs["image"])
-        ]
-        self.case = ipywidgets.Dropdown(options=cases, description="Case")
-        self.case.layout.width = "28em"
+        self.case = _case_menu(self._inputs["image"])
         self.shown = ipywidgets.Dropdown(
             options=[("the answer", ""), *((name, name) for name in learner.classes)],
             description="Explain",
         )
-        self.back, self.onward = self._step("Previous", -1), self._step("Next", 1)
+        self.back = _stepper("Previous", self.case, -1)
+        self.onward = _stepper("Next", self.case, 1)
         self.fields = {
             name: ipywidgets.Checkbox(
                 True, description=name, indent=False, layout={"width": "auto"}
@@ -71,14 +82,6 @@ class CaseBrowser(Live):
         }
         choosing = [self.back, self.onward, self.case, self.shown]
         super().__init__(choosing, list(self.fields.values()))
-
-    def _step(self, label: str, step: int) -> Any:
-        def move(_: Any) -> None:
-            self.case.value = (self.case.value + step) % len(self._inputs)
-
-        button = ipywidgets.Button(description=label, layout={"width": "6.5em"})
-        button.on_click(move)
-        return button
 
     def _explained(self, row: int, kept: tuple[str, ...]) -> Explanation:
         case = self._inputs.iloc[[row]].reset_index(drop=True)
@@ -101,6 +104,8 @@ class CaseBrowser(Live):
 
     def view(self) -> tuple[str, Figure | None]:
         found, notice = self.explanation, self._referee.notice
-        text = render(_TEXT, answer=found.answer, classes=found.classes, notice=notice)
-        answered = found.answer["status"] == "ok"
-        return text, found.plot(self.shown.value) if answered else None
+        answer = found.answer
+        classes = found.classes if answer["status"] == "ok" else []
+        ranked = sorted(classes, key=lambda name: -answer[f"p_{name}"])
+        text = render("widget_case.jinja", answer=answer, classes=ranked, notice=notice)
+        return text, found.plot(self.shown.value) if classes else None

@@ -18,17 +18,7 @@ from ...scoring.reports.pages import render
 from ...scoring.reports.plots import as_png
 from ...scoring.results import Results
 
-# %% ../../../nbs/9_apps/widgets/10_frame.ipynb #822eb454
-_STYLE = """<style>
-.medcl p { line-height: 1.4; margin: .4em 0; max-width: 52em }
-.medcl .warning { background: #fff3d6; color: #1c2530; padding: .4em .7em;
-  border-left: 4px solid #b8560f }
-.medcl th, .medcl td { padding: .15em .8em; text-align: right; line-height: 1.4 }
-.medcl .widget-checkbox { margin-right: 1.2em }
-.medcl th:first-child { text-align: left; padding-left: 0 }
-</style>"""
-
-
+# %% ../../../nbs/9_apps/widgets/10_frame.ipynb #0d7d9107
 class Live(ipywidgets.VBox):  # type: ignore[misc]
     """Rows of controls above a text and a picture that follow them."""
 
@@ -37,7 +27,8 @@ class Live(ipywidgets.VBox):  # type: ignore[misc]
         self.picture.layout = {"align_self": "flex-start", "max_width": "100%"}
         wrapped = {"flex_flow": "row wrap"}
         boxes = [ipywidgets.HBox(list(row), layout=wrapped) for row in rows]
-        super().__init__([ipywidgets.HTML(_STYLE), *boxes, self.text, self.picture])
+        style = ipywidgets.HTML(render("widget_style.jinja"))
+        super().__init__([style, *boxes, self.text, self.picture])
         self.add_class("medcl")
         for row in rows:
             for control in row:
@@ -54,7 +45,8 @@ class Live(ipywidgets.VBox):  # type: ignore[misc]
 
     def refresh(self, change: Any = None) -> None:
         """Draw the text and the picture again."""
-        self.text.value, self.picture.layout.visibility = "<p>Working…</p>", "hidden"
+        self.text.value = render("widget_notice.jinja", error=None)
+        self.picture.layout.visibility = "hidden"
         try:
             text, figure = self.view()
             if figure is not None:
@@ -62,11 +54,11 @@ class Live(ipywidgets.VBox):  # type: ignore[misc]
                 self.picture.layout.visibility = "visible"
             self.text.value = text
         except Exception as error:
-            self.text.value = render('<p class="warning">{{ error }}</p>', error=error)
+            self.text.value = render("widget_notice.jinja", error=error)
             if not isinstance(error, InputError):
                 raise
 
-
+# %% ../../../nbs/9_apps/widgets/10_frame.ipynb #1c2d5c1d
 def as_results(results: Results | PathLike) -> Results:
     """`results`, or those saved in that folder. They must hold test cases."""
     found = results if isinstance(results, Results) else Results.load(results)

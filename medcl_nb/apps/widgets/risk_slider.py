@@ -10,33 +10,18 @@ from functools import cache
 
 import ipywidgets
 import pandas as pd
-from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from .frame import Live, as_results
 from ...base.files import PathLike
 from ...scoring.reports.pages import render
-from ...scoring.reports.plots import GREY, LITERAL, new_figure, short
+from ...scoring.reports.plots import GREY, in_percent, legend, new_figure, short
 from ...scoring.results import Results
-from ...trust.referral import patients_needed, try_site
+from ...trust.referral import patients_needed
+from ...trust.risk_trials import try_site
 
 # %% ../../../nbs/9_apps/widgets/12_risk_slider.ipynb #3834a083
 _RISKS = [step / 100 for step in range(1, 41)]
-_TEXT = """
-<p>At risk <b>{{ "%g" % risk }}</b>, a physician decides <b>{{ referred | percent }}</b>
-of the cases.</p>
-<table><tr><th>True class</th><th>Test images</th><th>Wrong if none is referred</th>
-<th>Wrong without referral</th><th>Referred</th></tr>
-{% for name, row in rows.iterrows() %}<tr><th>{{ name }}</th>
-<td>{{ row.images | int }}</td><td>{{ row.wrong | percent }}</td>
-<td><b>{{ row.missed | percent }}</b></td><td>{{ row.referred | percent }}</td></tr>
-{% endfor %}</table>
-{% if few %}<p class="warning">Too few patients for this risk of:
-{{ few | join(", ") }}. Such a class is never ruled out.</p>{% endif %}
-<p><small>Means over random halves of these test patients: one half calibrates, and the
-other is counted. On a dotted line the risk is so high that some cases fit no class,
-and referrals grow again.</small></p>
-"""
 
 
 def _share_referred(rows: pd.DataFrame) -> float:
@@ -46,9 +31,10 @@ def _share_referred(rows: pd.DataFrame) -> float:
 def _draw(trials: pd.DataFrame, risk: float) -> Figure:
     figure = new_figure(7.5, 3.3)
     axes, lines, names = figure.add_subplot(), [], []
-    referred = trials.groupby("risk").apply(_share_referred)
+    referred = trials.groupby("risk")[["referred", "images"]].apply(_share_referred)
     turn = referred[::-1].idxmin()
-    for name, rows in trials.groupby("class"):
+    weakest = trials.groupby("class")["wrong"].mean().nlargest(10).index
+    for name, rows in trials[trials["class"].isin(weakest)].groupby("class"):
         missed = rows.set_index("risk")["missed"]
         lines += axes.plot(referred.loc[:turn], missed.loc[:turn])
         colour = lines[-1].get_color()
@@ -57,22 +43,19 @@ def _draw(trials: pd.DataFrame, risk: float) -> Figure:
         names.append(short(str(name), 24))
     lines.append(axes.axhline(risk, color=GREY, linestyle="dashed"))
     names.append(f"risk {risk:g}")
-    for text in figure.legend(lines, names, loc="outside right upper").get_texts():
-        text.set(**LITERAL)
+    legend(figure, lines, names, loc="outside right upper")
     axes.set(xlabel="share of all cases referred", xlim=(0, 1), ylim=0)
     axes.set_ylabel("wrong without referral")
-    axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, 0))
-    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, 0))
+    in_percent(axes.xaxis, axes.yaxis)
     return figure
 
-
+# %% ../../../nbs/9_apps/widgets/12_risk_slider.ipynb #8468b93a
 class RiskSlider(Live):
     """Missed cases against referrals, from a run's or an evaluation's results."""
 
     def __init__(self, results: Results | PathLike) -> None:
         found = as_results(results)
-        cases = found.predictions
-        cases = cases[cases["stage"] == cases["stage"].max()]
+        cases = found.scores.final
         self._trials = cache(
             lambda site: try_site(cases[cases["site"] == site], _RISKS, 30)
         )
@@ -95,5 +78,7 @@ class RiskSlider(Live):
         rows, risk = self.table, self.risk.value
         few = list(rows.index[rows["behind"] < patients_needed(risk)])
         referred = _share_referred(rows)
-        text = render(_TEXT, rows=rows, risk=risk, few=few, referred=referred)
+        text = render(
+            "widget_risk.jinja", rows=rows, risk=risk, few=few, referred=referred
+        )
         return text, _draw(self._trials(self.site.value), risk)

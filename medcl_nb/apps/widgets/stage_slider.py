@@ -18,22 +18,7 @@ from ...scoring.reports.plots import BLUE, overview
 from ...scoring.results import Results
 from ...scoring.scores import Scores
 
-# %% ../../../nbs/9_apps/widgets/13_stage_slider.ipynb #8c8ba5ad
-_TEXT = """
-<p>{% if run %}After stage {{ stage }}, which learned
-<b>{{ scores.sites[stage - 1] }}</b>.
-{% else %}These results have one stage: the final model.{% endif %}</p>
-<table><tr><th>Site</th><th>Accuracy</th><th>Majority guess</th>
-{% for name in scores.classes %}<th>{{ name }} found</th>{% endfor %}</tr>
-{% for site, panel in zip(scores.sites, scores.panels) %}<tr>
-<th>{{ site }}{{ " (not yet learned)" if run and loop.index > stage }}</th>
-<td><b>{{ panel.accuracy().value | percent }}</b></td>
-<td>{{ scores.majority[loop.index0] | percent }}</td>
-{% for found in panel.sensitivity() %}<td>{{ found.value | percent }}</td>{% endfor %}
-</tr>{% endfor %}</table>
-"""
-
-
+# %% ../../../nbs/9_apps/widgets/13_stage_slider.ipynb #792aafcc
 class StageSlider(Live):
     """A run's scores after any of its stages."""
 
@@ -48,7 +33,7 @@ class StageSlider(Live):
     def _scored(self, stage: int) -> Scores:
         results, table = self._results, self._results.predictions
         cases = table[table["stage"] == stage].assign(stage=1)
-        draws = results._scores.bootstrap
+        draws = results.scores.bootstrap
         return Scores(cases, results.sites, results.classes, False, draws)
 
     def view(self) -> tuple[str, Figure]:
@@ -59,4 +44,6 @@ class StageSlider(Live):
             points.set(color=BLUE, mfc="white", ms=10, label="just after learning it")
             figure.legends.clear()
             figure.legend(loc="outside lower center", ncols=3, frameon=False)
-        return render(_TEXT, scores=self._at(stage), stage=stage, run=run), figure
+        return render(
+            "widget_stage.jinja", scores=self._at(stage), stage=stage, run=run
+        ), figure

@@ -5,333 +5,128 @@
 # %% auto #0
 __all__ = ['report']
 
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #4d92afdb
-from collections.abc import Mapping
+# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #59411c44
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import pandas as pd
+from .trust_plots import trust_figure
+
 from ..breakdown import referral_counts
-from ..intervals import percentile_interval
-from ..metrics import average_accuracy, cara
-from .pages import render
-from ..scores import Scores, lowest
+from ..intervals import Estimate, percentile_interval
+from ..metrics import Floats, average_accuracy, cara, known_mean, ratio
+from .pages import render, used_settings
+from .plots import embedded, forgetting_curves
+from ..scores import Panel, Scores
 from ..tasks import task_table
 
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #41430241
-_SUMMARY = """
-<h2>In short</h2><ul>
-<li>{% if tasks %}{{ centres | length }} centre{{ "s" if centres | length > 1 }} learned
-{{ sites | length }} task{{ "s" if sites | length > 1 }} in a federation. The tasks were
-then tested
-{% elif not scores.in_turn %}A finished model was tested at {{ sites | length }}
-site{{ "s" if sites | length > 1 }},
-{% elif sites | length > 1 %}The model learned {{ sites | length }} sites, one after
-another. It was then tested
-{% else %}The model learned one site. It was then tested
-{% endif %}
-on {{ "{:,}".format(pooled.images) }} images.</li>
-{% if pooled.images %}
-<li>{{ "The final model" if tasks else "It" }} was right on
-<b>{{ faa.value | percent }}</b> of them
-{%- if sites | length > 1 %}, averaged over the {{ unit }}s{% endif %}
- (95% interval {{ faa | span }}). Always naming a {{ unit }}'s commonest class would
-score
-<span class="guess">{{ guess | percent }}</span>, so the model is
-<b>{{ "clearly better than" if lead.low > 0 else "clearly worse than" if lead.high < 0
-  else "not clearly different from" }} that guess</b>.</li>
-{% if sites | length > 1 and no_better %}
-<li>It does not beat the guess at: {{ no_better | join("; ") }}.</li>
-{% endif %}
-{% set place = classes.index(worst_class) %}
-<li>Its weakest class is “<b>{{ worst_class }}</b>”: it found
-{{ pooled.confusion[place, place] }} of {{ pooled.confusion[place].sum() }} such images
-({{ worst.value | percent }}).</li>
-{% endif %}
-{% if bwt.value is known %}
-<li>{% if bwt.high < 0 %}<b>It forgot:</b> accuracy on earlier sites fell by
-{{ bwt.value | size }}
-{% elif bwt.low > 0 %}<b>Later sites helped:</b> accuracy on earlier sites rose by
-{{ bwt.value | size }}
-{% else %}<b>No clear change on earlier sites:</b> their accuracy moved by
-{{ bwt.value | points }}
-{% endif %}
- percentage points (95% interval of the change: {{ bwt | span("points") }}).</li>
-{% endif %}
-{% if judged.images %}
-<li>It <b>referred {{ (judged.referred / judged.images) | percent }}</b> of
-{{ "the" if judged.images == pooled.images else judged.images }} cases to a physician,
-and answered {{ (judged.missed / judged.images) | percent }} of them wrongly without
-referral. Every other score counts its best guess for a referred case.</li>
-{% endif %}
-{% if tasks and info.get("bytes") is known %}
-<li>Centres and server exchanged <b>{{ info.bytes | filesizeformat }}</b>.</li>
-{% endif %}
-{% for names, warning in gaps if names %}
-<li>{{ warning }}: {{ names | join("; ") }}.</li>
-{% endfor %}
-{% if scores.without_patient %}
-<li>Test images without a patient id: {{ scores.without_patient }}. Each counts as one
-patient. If some share a patient, the scores may look better and surer than they are.
-</li>{% endif %}
-</ul>
-"""
+# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #6777eb71
+def _misses(scores: Scores) -> list[dict[str, Any]]:
+    """The classes that have test cases, the most missed first."""
+    images = np.array([panel.confusion.sum(1) for panel in scores.panels])
+    missed = images - [panel.confusion.diagonal() for panel in scores.panels]
+    found, rows = scores.pooled.sensitivity(), []
+    for place in np.flatnonzero(images.sum(0)):
+        value, low, high = found[place]
+        site = np.nanargmax(ratio(missed[:, place], images[:, place]))
+        wrong = scores.pooled.confusion[place].copy()
+        wrong[place] = 0
+        row = {
+            "name": scores.classes[place],
+            "share": Estimate(1 - value, 1 - high, 1 - low),
+            "images": images[:, place].sum(),
+            "missed": wrong.sum(),
+            "called": scores.classes[wrong.argmax()],
+            "site": scores.sites[site],
+            "images_there": images[site, place],
+            "missed_there": missed[site, place],
+        }
+        rows.append((found[place], scores.classes[place], row))
+    return [row for *_, row in sorted(rows)]
 
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #232fb1fa
-_TABLES = """
-{% macro matrix(values, caption, majority) %}
-<div class="wide"><table><caption>{{ caption }}</caption>
-<thead><tr><th class="text">Site</th>
-{% for _ in values %}<th><small>Stage</small>{{ loop.index }}</th>{% endfor %}
-{% if majority %}<th class="guess">Majority<br>guess</th>{% endif %}</tr></thead><tbody>
-{% for site in sites %}{% set row = loop.index0 %}
-<tr><th>{{ loop.index }}. {{ site }}</th>
-{% for value in values.T[row] %}
-{% if loop.index0 < row %}<td class="unseen" title="not yet learned">
-{%- elif value is not known %}<td>
-{%- else %}<td class="{{ 'marked' if loop.index0 == row }}"
-style="background: rgba(66, 146, 198, {{ (value * value / 2) | round(2) }})">
-{%- endif %}{{ value | percent }}</td>
-{% endfor %}
-{% if majority %}<td class="guess">{{ scores.majority[row] | percent }}</td>{% endif %}
-</tr>{% endfor %}</tbody></table></div>
-{% endmacro %}
+# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #f7deaf1e
+def _answers(scores: Scores) -> dict[str, Any]:
+    sites, by_site = pd.Index(scores.sites), scores.final.groupby("site", sort=False)
+    classes, patients = pd.Index(scores.classes), scores.pooled.patients_with
+    return {
+        "lead": percentile_interval(scores.draws["faa"] - scores.draws["majority"]),
+        "no_better": list(sites[scores.accuracy[-1] <= scores.majority]),
+        "misses": _misses(scores),
+        "judged": referral_counts(scores.final).sum(),
+        "referrals": {site: referral_counts(cases) for site, cases in by_site},
+        "rare": list(classes[(patients > 0) & (patients < 20)]),
+        "untested_classes": list(classes[patients == 0]),
+        "untested_sites": list(sites[np.isnan(scores.majority)]),
+    }
 
-{% macro by_class(panel, shown=classes) %}{% set counts = panel.counts %}
-<div class="wide"><table><thead><tr><th class="text">Class</th>
-<th>Sensitivity</th><th>Found</th><th>Specificity</th><th>Rightly ruled out</th>
-</tr></thead><tbody>
-{% for name, found, cleared in zip(classes, panel.sensitivity(), panel.specificity()) %}
-{% set at = (0, loop.index0) %}{% if name in shown %}
-<tr><th>{{ loop.index }}. {{ name }}</th>
-{{ cell(found) }}<td>{{ counts.hits[at] | int }} of {{ counts.labelled[at] | int }}</td>
-{{ cell(cleared) }}
-<td>{{ counts.cleared[at] | int }} of {{ counts.others[at] | int }}</td></tr>
-{% endif %}{% endfor %}</tbody></table></div>
-{% set short = shown | join | length <= 60 %}
-<div class="wide"><table>
-<caption>Confusion matrix, in images. Right answers are framed.</caption>
-<thead><tr><th class="text">True class</th>
-{% for name in classes %}{% if name in shown %}
-<th><small>Called</small>{{ name if short else loop.index }}</th>
-{% endif %}{% endfor %}</tr></thead><tbody>
-{% for row in panel.confusion %}{% set own = loop.index0 %}
-{% if classes[own] in shown %}<tr><th>{{ loop.index }}. {{ classes[own] }}</th>
-{% for count in row %}{% if classes[loop.index0] in shown %}
-<td class="{{ 'marked' if loop.index0 == own }}" style="background: rgba(66, 146, 198,
-{{ (count / (2 * row.sum() or 1)) | round(2) }})">{{ count }}</td>
-{% endif %}{% endfor %}</tr>{% endif %}{% endfor %}</tbody></table></div>
-{% endmacro %}
-"""
-
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #05a56383
-_FEDERATION = """
-{% macro task_cells(row) %}
-<td class="guess">{{ row.majority | percent }}</td><td>{{ row.ece | percent }}</td>
-<td>{{ row.ece_renormalised | percent }}</td><td>{{ row.coverage | percent }}</td>
-<td>{{ row.accuracy_kept | percent }}</td>
-{% endmacro %}
-{% if tasks %}
-<h2>The final model on each task</h2>
-<div class="wide"><table><thead><tr><th class="text">Task</th>
-<th class="text">Centre</th><th>Test images</th><th>Accuracy (FA)</th>
-<th class="guess">Majority guess</th><th>Calibration error (FECE)</th>
-<th>FECE, known classes only</th><th>Coverage</th><th>Accuracy on kept cases</th>
-</tr></thead><tbody>
-{% for row, panel in zip(by_task.to_dict("records"), scores.panels) %}
-<tr><th>{{ loop.index }}. {{ row.site }}</th><td class="text">{{ row.centre }}</td>
-<td>{{ row.images }}</td>{{ cell(panel.accuracy()) }}{{ task_cells(row) }}</tr>
-{% endfor %}
-<tr><th><b>Mean over tasks</b></th><td></td><td></td>{{ cell(faa) }}
-{{ task_cells(by_task.mean(numeric_only=true)) }}</tr></tbody></table></div>
-<p>Accuracy and calibration error count every case, referred or not. Coverage is the
-share of cases that the model keeps, and does not refer to a physician. FECE counts the
-model's “unknown” output against its confidence; the next column leaves it out. An image
-that belongs to several tasks is tested in each.</p>
-
-<h2>Each centre</h2>
-<div class="wide"><table><caption>Means over each centre's tasks</caption>
-<thead><tr><th class="text">Centre</th><th>Accuracy (FA)</th>
-<th class="guess">Majority guess</th><th>Calibration error (FECE)</th>
-<th>FECE, known classes only</th><th>Coverage</th><th>Accuracy on kept cases</th>
-<th>Sent</th><th>Received</th></tr></thead><tbody>
-{% for name, row in centres.iterrows() %}
-<tr><th>{{ name }}</th><td>{{ row.accuracy | percent }}</td>{{ task_cells(row) }}
-{% for way in ["sent", "received"] %}
-{% set size = info.get("bytes_by_centre", {}).get(name, {}).get(way) %}
-<td>{{ size | filesizeformat if size is known else "–" }}</td>{% endfor %}</tr>
-{% endfor %}</tbody></table></div>
-{% endif %}
-"""
-
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #53f00925
-_FINDINGS = """
-{% if not tasks %}
-<h2>The final model at each site</h2>
-<div class="wide"><table><thead><tr><th class="text">Site</th><th>Test images</th>
-<th>Patients</th><th>Accuracy</th><th class="guess">Majority guess</th><th>Macro F1</th>
-</tr></thead><tbody>
-{% for site, panel in zip(sites, scores.panels) %}
-<tr><th>{{ loop.index }}. {{ site }}</th><td>{{ panel.images }}</td>
-<td>{{ panel.patients }}</td>{{ cell(panel.accuracy() if sites[1:] else faa) }}
-<td class="guess">{{ scores.majority[loop.index0] | percent }}</td>
-<td>{{ scores.f1[-1, loop.index0] | percent }}</td></tr>
-{% endfor %}
-{% if sites | length > 1 %}
-<tr><th><b>Mean over sites</b></th><td></td><td></td>{{ cell(faa) }}
-<td class="guess">{{ guess | percent }}</td>{{ cell(scores.estimate("faf")) }}</tr>
-{% endif %}</tbody></table></div>
-
-<h2>Each class{{ ", all sites together" if sites | length > 1 }}</h2>
-{{ by_class(pooled) }}
-{% endif %}
-
-{{ trust | safe }}
-
-{% if curves %}
-<h2>Learning and forgetting</h2>
-<p>Stage 1 learned site 1, stage 2 learned site 2, and so on. Read along a row to follow
-one site. The framed cell is just after it was learned; a fall from there is forgetting.
-<span class="unseen">Hatched cells</span> are sites not yet learned.</p>
-{{ matrix(scores.accuracy, "Accuracy after each stage", true) }}
-<img src="{{ curves }}" alt="Forgetting curves: the table above, one panel per site">
-{{ matrix(scores.f1, "Macro F1 after each stage", false) }}
-{% endif %}
-
-<h2>Further scores</h2><div class="wide"><table><tbody>
-<tr><th>Lowest sensitivity of any class</th>{{ cell(worst) }}</tr>
-<tr><th>Calibration error (ECE){% if tasks %}<small>all tasks pooled, known classes
-only</small>{% endif %}</th><td>{{ scores.ece | percent }}
-<small>floor {{ scores.ece_floor | percent }}</small></td></tr>
-{% if curves %}
-<tr><th>Average accuracy (AvgACC)<small class="guess">majority guess
-{{ average_guess | percent }}</small></th>{{ cell(scores.estimate("avg_acc")) }}</tr>
-<tr><th>Backward transfer (BWT), points</th>{{ cell(bwt, "points") }}</tr>
-<tr><th>Forgetting, points</th>{{ cell(scores.estimate("avg_forgetting"), "size") }}
-</tr>
-<tr><th>Accuracy for its cost (CARA)<small>AvgACC × (1 − forgetting) / √GMACs per
-training image</small></th><td>{{ cara | amount }}</td></tr>
-{% endif %}
-{% for key, name in costs.items() if info.get(key) is known %}
-<tr><th>{{ name }}</th><td>{{ info[key] | amount }}</td></tr>
-{% endfor %}</tbody></table></div>
-{{ glossary(curves) }}
-
-{% if sites | length > 1 or tasks %}<h2>Each class, {{ unit }} by {{ unit }}</h2>
-{% for site, panel in zip(sites, scores.panels) %}<h3>{{ loop.index }}. {{ site }}</h3>
-{% if panel.images %}{{ by_class(panel, shown.get(site, classes)) }}
-{% else %}<p>No test images.</p>{% endif %}
-{% endfor %}{% endif %}
-"""
-
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #132fbdfa
-_SETTINGS = """
-<h2>How this was run</h2>
-{% if info.get("training") %}
-<div class="wide"><table><thead><tr><th class="text">{{ unit | title }} learned</th>
-<th>Training images</th><th>Epochs</th><th>Best epoch</th></tr></thead><tbody>
-{% for stage in info.training %}<tr><th>{{ stage.get("site", "") }}
-{% if stage.get("centre") %}<small>{{ stage.centre }}</small>{% endif %}</th>
-{% for key in ["images", "epochs", "best_epoch"] %}
-<td>{{ stage[key] if stage.get(key) is known else "–" }}</td>
-{% endfor %}</tr>{% endfor %}</tbody></table></div>
-{% endif %}
-<div class="wide"><table><tbody>
-{% for name, value in settings %}
-<tr><th>{{ name }}</th><td class="text">{{ "–" if value is none else value }}</td></tr>
-{% endfor %}</tbody></table></div>
-<p><small>{% for name, version in info.get("versions", {}).items() %}
-{{ name }} {{ version }}{{ "" if loop.last else ", " }}{% endfor %}</small></p>
-"""
-
-_REPORT = (
-    '{% extends "page" %}{% block body %}{% from "parts" import cell, glossary %}'
-    '{% for note in info.get("notes", []) %}'
-    '<p class="notice warning">{{ note }}</p>{% endfor %}'
-    "<p>Method <b>{{ info.method }}</b>, "
-    'profile <b>{{ info.get("profile") or "–" }}</b>.</p>'
-    + _TABLES
-    + _SUMMARY
-    + _FEDERATION
-    + _FINDINGS
-    + _SETTINGS
-    + "{% endblock %}"
-)
-_COSTS = {
-    "gmacs": "GMACs per training image",
-    "inference_gmacs": "GMACs per prediction",
-    "total_gmacs": "GMACs for all training",
-    "seconds": "Seconds taken",
-}
-
-# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #553f8a72
-def _gaps(scores: Scores) -> list[tuple[list[str], str]]:
-    """Where the test cases are too few, as names and a warning."""
-    classes = list(zip(scores.classes, scores.pooled.patients_with, strict=True))
-    sites = zip(scores.sites, scores.panels, strict=True)
+# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #30a11fee
+def _class_rows(
+    panel: Panel, classes: Sequence[str], expected: Collection[str]
+) -> list[dict[str, Any]]:
+    counts = panel.counts
+    columns = {
+        "place": range(len(classes)),
+        "name": classes,
+        "sensitivity": panel.sensitivity(),
+        "specificity": panel.specificity(),
+        "hits": counts.hits[0].astype(int),
+        "labelled": counts.labelled[0].astype(int),
+        "cleared": counts.cleared[0].astype(int),
+        "others": counts.others[0].astype(int),
+    }
+    met = counts.labelled[0] + counts.predicted[0]
     return [
-        (
-            [name for name, patients in classes if 0 < patients < 20],
-            "Fewer than 20 test patients, so the sensitivity is very uncertain, for",
-        ),
-        ([name for name, patients in classes if not patients], "No test images of"),
-        ([name for name, panel in sites if not panel.images], "No test images from"),
+        {title: column[place] for title, column in columns.items()}
+        for place, name in enumerate(classes)
+        if met[place] or name in expected
     ]
 
-
-def _federation(scores: Scores, tasks: list[dict[str, Any]]) -> dict[str, Any]:
-    by_task, shown = task_table(scores.final, tasks), {}
-    for task, panel in zip(tasks, scores.panels, strict=True):
-        met = panel.confusion.sum(0) + panel.confusion.sum(1)
-        shown[task["site"]] = [
-            name
-            for name, cases in zip(scores.classes, met, strict=True)
-            if cases or name in task["classes"]
-        ]
+# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #bf2f9c9c
+def _continual(scores: Scores, gmacs: float | None) -> dict[str, Any] | None:
+    if not scores.in_turn or len(scores.sites) == 1:
+        return None
     return {
-        "title": "Federation report",
-        "unit": "task",
-        "tasks": tasks,
-        "by_task": by_task,
-        "centres": by_task.groupby("centre", sort=False).mean(numeric_only=True),
-        "shown": shown,
+        "curves": embedded(forgetting_curves(scores)),
+        "cara": float(cara(scores.accuracy, gmacs or 0)),
+        "guess": float(average_accuracy([scores.majority] * len(scores.sites))),
     }
 
 
-def report(scores: Scores, info: Mapping[str, Any], trust: str = "") -> str:
-    """The self-contained HTML page on a model; `trust` is its `trust_section`."""
-    values: dict[str, Any] = {"curves": None, "tasks": None, "unit": "site"}
-    values["title"] = "Training report" if scores.in_turn else "Evaluation report"
-    values["shown"] = {}
-    if info.get("kind") == "federation":
-        values |= _federation(scores, info["tasks"])
-    if scores.in_turn and len(scores.sites) > 1:
-        from medcl_nb.scoring.reports.plots import embedded, forgetting_curves
+def _kind(scores: Scores, info: Mapping[str, Any]) -> dict[str, Any]:
+    if info.get("kind") != "federation":
+        title = "Training report" if scores.in_turn else "Evaluation report"
+        return {"title": title, "unit": "site", "tasks": None}
+    by_task = task_table(scores.final, info["tasks"])
+    return {
+        "title": "Federation report",
+        "unit": "task",
+        "tasks": info["tasks"],
+        "by_task": by_task,
+        "centres": by_task.groupby("centre", sort=False).mean(numeric_only=True),
+    }
 
-        values["curves"] = embedded(forgetting_curves(scores))
-        values["cara"] = float(cara(scores.accuracy, info.get("gmacs") or 0))
-        guesses = [scores.majority] * len(scores.sites)
-        values["average_guess"] = float(average_accuracy(guesses))
-    worst, worst_class = lowest(scores.pooled.sensitivity(), scores.classes)
-    beaten = zip(scores.sites, scores.accuracy[-1] <= scores.majority, strict=True)
-    named = [(key, info.get(key)) for key in ("method", "profile")]
+# %% ../../../nbs/3_scoring/reports/13_run_report.ipynb #0f50d521
+def _area(draws: Floats) -> Estimate:
+    value, low, high = percentile_interval(draws)
+    return Estimate(value) if low == high else Estimate(value, low, high)
+
+
+def report(
+    scores: Scores, info: Mapping[str, Any], areas: Floats, groups: pd.DataFrame
+) -> str:
+    """The self-contained page on a model, given its `auroc_draws` and `group_table`."""
     return render(
-        _REPORT,
+        "run.jinja",
+        **_kind(scores, info),
+        **_answers(scores),
         synthetic=info.get("synthetic"),
         info=info,
-        settings=named + list(info.get("settings", {}).items()),
-        costs=_COSTS,
+        settings=used_settings(info),
         scores=scores,
-        sites=scores.sites,
-        classes=scores.classes,
-        pooled=scores.pooled,
-        faa=scores.estimate("faa"),
-        bwt=scores.estimate("bwt"),
-        guess=scores.draws["majority"][0],
-        lead=percentile_interval(scores.draws["faa"] - scores.draws["majority"]),
-        no_better=[site for site, no_better in beaten if no_better],
-        worst=worst,
-        worst_class=worst_class,
-        gaps=_gaps(scores),
-        judged=referral_counts(scores.final).sum(),
-        trust=trust,
-        **values,
+        class_rows=_class_rows,
+        groups=groups.groupby("column", sort=False) if len(groups) else [],
+        trust=None if scores.final.empty else embedded(trust_figure(scores.final)),
+        areas=[_area(draws) for draws in (*areas.T, known_mean(areas))],
+        continual=_continual(scores, info.get("gmacs")),
     )
