@@ -47,7 +47,7 @@ METHODS = {
 FEDERATED = {
     "powderless": "medcl_nb.federated.methods.powderless:Powderless",
     "powderless-local": "medcl_nb.federated.methods.powderless:LocalPowderless",
-    "powder": "medcl_nb.federated.methods.powderless:Powder",
+    "powder": "medcl_nb.federated.methods.powder:Powder",
     "fed-ridge": "medcl_nb.federated.methods.ridge:FederatedRidge",
     "fedavg": "medcl_nb.federated.methods.fedavg:FedAvg",
     "fed-cprompt": "medcl_nb.federated.methods.fed_cprompt:FedCPrompt",

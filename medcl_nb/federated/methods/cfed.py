@@ -10,16 +10,27 @@ import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
+from ..divergence import divergence
 from torch import Tensor, nn
 
-from ...base.settings import require
 from ...data.batches import Batch
-from ..contract import Hub, Tensors, Update, average
-from .distillation import Reviewing, divergence
-from .fedavg import prefixed, under
+from medcl_nb.federated.contract import (
+    Hub,
+    Shapes,
+    Tensors,
+    Update,
+    average,
+    prefixed,
+    require_not_negative,
+    require_positive,
+    shapes_of,
+    under,
+)
+from .distillation import Reviewing
+from .fedavg import AveragingSettings
 from ...models.backbone import Backbone
 
 # %% ../../../nbs/8_federated/methods/19_cfed.ipynb #5f96fddd
@@ -35,12 +46,9 @@ def surrogate_pictures(count: int, side: int) -> Tensor:
         pictures = torch.where(inside, (tints + torch.cat(colour, dim=1)) / 2, pictures)
     return pictures
 
-# %% ../../../nbs/8_federated/methods/19_cfed.ipynb #b8b8d63b
-_Teacher = tuple[Tensors, list[int]]  # weights, and the places of their tasks
-
-
-class CFeD(Reviewing):
-    """Learners and reviewers, averaged and then distilled."""
+# %% ../../../nbs/8_federated/methods/19_cfed.ipynb #f710c924
+class _Surrogates(Reviewing):
+    """A learner, and a reviewer that trains on surrogates."""
 
     private = ("previous", "reviewer")
 
@@ -50,30 +58,28 @@ class CFeD(Reviewing):
         surrogates: int = 64,
         server_steps: int = 10,
         server_lr: float = 5e-5,
-        **shared: Any,
+        **shared: Unpack[AveragingSettings],
     ) -> None:
         super().__init__(backbone, **shared)
-        for name, value in ("surrogates", surrogates), ("server_lr", server_lr):
-            require(value > 0, name, value, "above 0")
-        require(server_steps >= 0, "server_steps", server_steps, "0 or more")
+        require_positive(surrogates=surrogates, server_lr=server_lr)
+        require_not_negative(server_steps=server_steps)
         self.surrogates = surrogates
         self.server_steps, self.server_lr = server_steps, server_lr
         self.reviewer = copy.deepcopy(self.layers)
 
     @functools.cached_property
     def _images(self) -> Tensor:
-        side, device = (
-            self.backbone.preprocessing.pixels,
-            self.backbone.norm.weight.device,
+        pictures = surrogate_pictures(
+            self.surrogates, self.backbone.preprocessing.pixels
         )
-        return self.normalised(surrogate_pictures(self.surrogates, side)).to(device)
+        return self.normalised(pictures).to(self.limits.device)
 
     @functools.cached_property
     def _tokens(self) -> Tensor:
         return torch.cat([self.trunk(images) for images in self._images.split(16)])
 
     def trained(self) -> list[nn.Module]:
-        return super().trained() + [self.reviewer] * bool(self.old_tasks)
+        return super().trained() + ([self.reviewer] if self.old_tasks else [])
 
     def loss(self, batch: Batch) -> Tensor:
         loss = super().loss(batch)
@@ -83,6 +89,40 @@ class CFeD(Reviewing):
         weights: Tensors = dict(self.reviewer.named_parameters())
         return loss + self.review(drawn, range(self.old_tasks), weights)
 
+# %% ../../../nbs/8_federated/methods/19_cfed.ipynb #b8b8d63b
+_Teacher = tuple[Tensors, list[int]]  # weights, and the places of their tasks
+
+
+def _distilled(
+    method: _Surrogates, hub: Hub, start: Tensors, teachers: list[_Teacher]
+) -> Tensors:
+    order = torch.randperm(max(method.surrogates, len(teachers))) % method.surrogates
+    lessons = []
+    for share, (weights, places) in zip(
+        order.tensor_split(len(teachers)), teachers, strict=True
+    ):
+        tokens = method._tokens[share]
+        lessons.append((tokens, method.top(tokens, method.placed(weights)), places))
+    student: dict[str, Any] = {name: nn.Parameter(start[name]) for name in start}
+
+    def gap(tokens: Tensor, wanted: Tensor, places: list[int]) -> Tensor:
+        drawn = torch.randperm(len(tokens))[:16]
+        ours, theirs = method.top(tokens[drawn], student), wanted[drawn]
+        pairs = [
+            (method.read(hub, at, ours), method.read(hub, at, theirs)) for at in places
+        ]
+        return torch.stack([divergence(*pair) for pair in pairs]).mean()
+
+    def loss() -> Tensor:
+        return torch.stack([gap(*lesson) for lesson in lessons]).mean()
+
+    hub.train(student.values(), loss, method.server_steps, method.server_lr)
+    return {name: value.detach() for name, value in student.items()}
+
+# %% ../../../nbs/8_federated/methods/19_cfed.ipynb #f41080f4
+class CFeD(_Surrogates):
+    """Learners and reviewers, averaged and then distilled."""
+
     def receive(self, offer: Tensors) -> None:
         super().receive(offer)
         self.reviewer.load_state_dict(self.layers.state_dict())
@@ -91,10 +131,9 @@ class CFeD(Reviewing):
         reviewer = self.reviewer.state_dict() if self.old_tasks else {}
         return super().share() | prefixed("reviewer/", reviewer)
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
+    def expected(self, hub: Hub, update: Update) -> Shapes:
         reviewer = self.reviewer.state_dict() if update.task.number else {}
-        shapes = {f"reviewer/{name}": value.shape for name, value in reviewer.items()}
-        return {**super().expected(hub, update), **shapes}
+        return super().expected(hub, update) | shapes_of(reviewer, "reviewer/")
 
     def merge(self, hub: Hub, updates: Sequence[Update]) -> None:
         if not self.use_images:
@@ -113,33 +152,5 @@ class CFeD(Reviewing):
                     models.append(replace(update, tensors=teachers[-1][0]))
         student = self.placed(average(models, self.layers.state_dict()))
         if self.server_steps:
-            student = self._distilled(hub, student, teachers)
-        hub.state |= prefixed(
-            "layers/", {name: student[name].cpu() for name in student}
-        )
-
-    def _distilled(self, hub: Hub, start: Tensors, teachers: list[_Teacher]) -> Tensors:
-        order = torch.randperm(max(self.surrogates, len(teachers))) % self.surrogates
-        shares = [self._tokens[share] for share in order.tensor_split(len(teachers))]
-        taught = [
-            self.top(tokens, self.placed(weights))
-            for tokens, (weights, _) in zip(shares, teachers, strict=True)
-        ]
-        student: dict[str, Any] = {name: nn.Parameter(start[name]) for name in start}
-
-        def loss() -> Tensor:
-            gaps = []
-            for tokens, wanted, (_, places) in zip(
-                shares, taught, teachers, strict=True
-            ):
-                drawn = torch.randperm(len(tokens))[:16]
-                pair = self.top(tokens[drawn], student), wanted[drawn]
-                each = [
-                    divergence(*(self.read(hub, at, hidden) for hidden in pair))
-                    for at in places
-                ]
-                gaps.append(torch.stack(each).mean())
-            return torch.stack(gaps).mean()
-
-        hub.train(student.values(), loss, self.server_steps, self.server_lr)
-        return {name: value.detach() for name, value in student.items()}
+            student = _distilled(self, hub, student, teachers)
+        hub.state |= {f"layers/{name}": one.cpu() for name, one in student.items()}

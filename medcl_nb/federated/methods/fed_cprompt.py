@@ -9,16 +9,27 @@ __all__ = ['c2_loss', 'FedCPrompt']
 import copy
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
+from ..prompted_tasks import PromptedTasks, PromptSettings
 from torch import Tensor, nn
 
-from ...base.settings import require
 from ...data.batches import Batch
-from ..contract import Hub, Tensors, Update, average
-from .fedavg import prefixed, under
-from .powderless import PromptedTasks
+from medcl_nb.federated.contract import (
+    CLOSING,
+    Hub,
+    Shapes,
+    Tensors,
+    Update,
+    average,
+    prefixed,
+    require_not_negative,
+    require_positive,
+    shapes_of,
+    under,
+)
+from ..task_heads import kept
 from ...methods.contract import Fit, Stage, Sweep
 from ...models.backbone import Backbone
 from ...trust.ensemble import Route
@@ -33,9 +44,9 @@ def c2_loss(
         return near
     return (1 + near - push * (features - previous).square().sum()).relu()
 
-# %% ../../../nbs/8_federated/methods/14_fed_cprompt.ipynb #79f3d24e
-class FedCPrompt(PromptedTasks):
-    """Averaged entries per task, with the C2 loss."""
+# %% ../../../nbs/8_federated/methods/14_fed_cprompt.ipynb #0470c143
+class _GrowingPool(PromptedTasks):
+    """Entries for each task, which it uses beside all earlier ones."""
 
     def __init__(
         self,
@@ -43,12 +54,11 @@ class FedCPrompt(PromptedTasks):
         rounds: int = 5,
         pull: float = 1000,
         push: float = 10,
-        **shared: Any,
+        **shared: Unpack[PromptSettings],
     ) -> None:
         super().__init__(backbone, **shared)
-        require(rounds > 0, "rounds", rounds, "above 0")
-        for name, value in ("pull", pull), ("push", push):
-            require(value >= 0, name, value, "0 or more")
+        require_positive(rounds=rounds)
+        require_not_negative(pull=pull, push=push)
         self.rounds, self.pull, self.push = rounds, pull, push
         self.tasks: Any = nn.ModuleList()
         self._fixed: Tensors = {}  # the pools of a teacher
@@ -64,26 +74,44 @@ class FedCPrompt(PromptedTasks):
         used = self.tasks[: task % len(self.tasks) + 1]
         return torch.cat([entries[modality] for entries in used], dim=1)
 
+# %% ../../../nbs/8_federated/methods/14_fed_cprompt.ipynb #68a31349
+def _features(routes: Sequence[Route]) -> Tensor:
+    """Zero where a branch has no input."""
+    features = [route.features().float() for route in routes]
+    for number, route in enumerate(routes):
+        if route.present is not None:
+            features[number] = features[number] * route.present[:, None]
+    return torch.cat(features, dim=1)
+
+
+class _Anchored(_GrowingPool):
+    _global: tuple[Tensors, str]
+    _previous: tuple[Tensors, str] | None
+
     def _teacher(self, task: int) -> tuple[Tensors, str]:
         """A task's pools as they stand, and a name for their features in the cache."""
         pools = {name: self.pool(name, task).detach() for name in self.starts}
         digest = hashlib.sha256(f"{self.first_block}".encode())
         for pool in pools.values():
             digest.update(f"{pool.shape}".encode() + pool.cpu().numpy().tobytes())
-        text = self.text_encoder.weight_hash if self.text_columns else ""
+        text = self.reader.weight_hash if self.text_columns else ""
         return pools, f"prompted {digest.hexdigest()} {text}"
 
     @torch.no_grad()
     def _taught(self, batch: Batch, pools: Tensors, name: str) -> Tensor:
         teacher = copy.copy(self)
         teacher._fixed = pools
-        return self.kept(batch, name, lambda: _features(teacher.routes(batch)))
+        return kept(self, batch, name, lambda: _features(teacher.routes(batch)))
 
     def loss(self, batch: Batch) -> Tensor:
         loss, routes = self.task_loss(batch)
         anchor = self._taught(batch, *self._global)
         previous = self._taught(batch, *self._previous) if self._previous else None
         return loss + c2_loss(_features(routes), anchor, previous, self.pull, self.push)
+
+# %% ../../../nbs/8_federated/methods/14_fed_cprompt.ipynb #ee2eb5af
+class FedCPrompt(_Anchored):
+    """Averaged entries per task, with the C2 loss."""
 
     def phases(self) -> list[Fit | Sweep]:
         trained = [*self.tasks[-1].parameters(), *self.head_parameters()]
@@ -101,7 +129,7 @@ class FedCPrompt(PromptedTasks):
 
     def offer(self, hub: Hub, centre: str, task: int, round: int) -> Tensors:
         offer: Tensors = {}
-        for number in range(task + (round >= 0)):
+        for number in range(task if round == CLOSING else task + 1):
             latest = [
                 Update(one, 0, under(f"{at}/", hub.state))
                 for at, one in enumerate(hub.tasks)
@@ -111,21 +139,9 @@ class FedCPrompt(PromptedTasks):
                 offer |= prefixed(f"{number}/", average(latest, self.starts))
         return offer
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
-        return {name: start.shape for name, start in self.starts.items()}
+    def expected(self, hub: Hub, update: Update) -> Shapes:
+        return shapes_of(self.starts)
 
     def merge(self, hub: Hub, updates: Sequence[Update]) -> None:
         for update in updates:
             hub.state |= prefixed(f"{hub.tasks.index(update.task)}/", update.tensors)
-
-
-def _features(routes: Sequence[Route]) -> Tensor:
-    """The branches' features side by side, zero where a branch has no input."""
-    return torch.cat(
-        [
-            route.features().float()
-            * (1 if route.present is None else route.present[:, None])
-            for route in routes
-        ],
-        dim=1,
-    )

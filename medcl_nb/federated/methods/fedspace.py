@@ -7,17 +7,25 @@ __all__ = ['contrastive_loss', 'FedSpace']
 
 # %% ../../../nbs/8_federated/methods/17_fedspace.ipynb #16d76e04
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
-from ...base.settings import require
 from ...data.batches import Batch
 from ...data.labels import class_key
-from ..contract import CLOSING, Hub, Tensors, Update
-from .fedavg import FedAvg, prefixed, under, with_image
+from medcl_nb.federated.contract import (
+    CLOSING,
+    Hub,
+    Shapes,
+    Tensors,
+    Update,
+    prefixed,
+    require_not_negative,
+    under,
+)
+from .fedavg import AveragingSettings, FedAvg, with_image
 from ...methods.contract import Fit, Stage, Sweep
 from ...models.backbone import Backbone
 
@@ -31,25 +39,26 @@ def contrastive_loss(points: Tensor, labels: Tensor) -> Tensor:
     losses = -(chances * partners).sum(1) / partners.sum(1).clamp(min=1)
     return losses.sum() / partners.any(1).sum().clamp(min=1)
 
-# %% ../../../nbs/8_federated/methods/17_fedspace.ipynb #8bb8f898
-class FedSpace(FedAvg):
-    """Pooled prototypes, rehearsed with noise, and a slower average."""
+# %% ../../../nbs/8_federated/methods/17_fedspace.ipynb #21303f11
+class _Prototypes(FedAvg):
+    """FedAvg with the prototypes of all centres' classes."""
 
     private = ("summary",)
     summary: Tensor  # (classes, 2 + features): cases, variance, prototype
+    _prototypes: Tensors  # by class, as offered
+    _radius: float
 
     def __init__(
         self,
         backbone: Backbone,
         prototype_weight: float = 0.01,
         contrast_weight: float = 0.01,
-        **shared: Any,
+        **shared: Unpack[AveragingSettings],
     ) -> None:
         super().__init__(backbone, **shared)
-        require(
-            prototype_weight >= 0, "prototype_weight", prototype_weight, "0 or more"
+        require_not_negative(
+            prototype_weight=prototype_weight, contrast_weight=contrast_weight
         )
-        require(contrast_weight >= 0, "contrast_weight", contrast_weight, "0 or more")
         self.prototype_weight, self.contrast_weight = prototype_weight, contrast_weight
 
     def grow(self, stage: Stage) -> None:
@@ -71,6 +80,8 @@ class FedSpace(FedAvg):
         points = centres + self._radius * torch.randn_like(centres)
         return points, centres.new_tensor(places, dtype=torch.long)
 
+# %% ../../../nbs/8_federated/methods/17_fedspace.ipynb #ef46bdd5
+class _Rehearsing(_Prototypes):
     def rehearsal(self, count: int) -> Tensor:
         """The old readouts' mean cross-entropy on noisy prototypes."""
         total = self.summary.new_zeros(())
@@ -94,29 +105,38 @@ class FedSpace(FedAvg):
         loss = loss + self.prototype_weight * self.rehearsal(count)
         return loss + self.contrast_weight * contrast
 
-    def _summarising(self) -> Sweep:
-        def statistics(batch: Batch) -> Tensors:
-            features = self.top(self.trunk(batch.images)).double()
-            labels = one_hot(self.targets(batch), len(self.summary)).double()
-            labels = (labels * with_image(batch)[:, None]).T
-            return {
-                "cases": labels.sum(1, keepdim=True),
-                "sums": labels @ features,
-                "squares": labels @ features.square(),
-            }
+# %% ../../../nbs/8_federated/methods/17_fedspace.ipynb #b91b8598
+def _summarising(method: _Prototypes) -> Sweep:
+    def statistics(batch: Batch) -> Tensors:
+        features = method.top(method.trunk(batch.images)).double()
+        labels = one_hot(method.targets(batch), len(method.summary)).double()
+        labels = (labels * with_image(batch)[:, None]).T
+        return {
+            "cases": labels.sum(1, keepdim=True),
+            "sums": labels @ features,
+            "squares": labels @ features.square(),
+        }
 
-        def finish(totals: Tensors) -> None:
-            cases = totals["cases"]
-            means, squares = (
-                totals[name] / cases.clamp(min=1) for name in ("sums", "squares")
-            )
-            variances = (squares - means.square()).mean(1, keepdim=True)
-            self.summary.copy_(torch.cat([cases, variances, means], dim=1))
+    def finish(totals: Tensors) -> None:
+        cases = totals["cases"].clamp(min=1)
+        means, squares = totals["sums"] / cases, totals["squares"] / cases
+        variances = (squares - means.square()).mean(1, keepdim=True)
+        method.summary.copy_(torch.cat([totals["cases"], variances, means], dim=1))
 
-        return Sweep(statistics, finish)
+    return Sweep(statistics, finish)
+
+# %% ../../../nbs/8_federated/methods/17_fedspace.ipynb #9caed5f2
+def _pooled(rows: list[Tensor]) -> Tensor:
+    """The variance and prototype of summary rows, averaged by their cases."""
+    table = torch.stack(rows).double()
+    return (table[:, 0] @ table[:, 1:] / table[:, 0].sum()).float()
+
+
+class FedSpace(_Rehearsing):
+    """Pooled prototypes, rehearsed with noise, and a slower average."""
 
     def phases(self) -> list[Fit | Sweep]:
-        return super().phases() + [self._summarising()] * self.use_images
+        return super().phases() + ([_summarising(self)] if self.use_images else [])
 
     def receive(self, offer: Tensors) -> None:
         super().receive(offer)
@@ -140,7 +160,7 @@ class FedSpace(FedAvg):
             offer["radius"] = variance.clamp(min=0).sqrt()
         return offer
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
+    def expected(self, hub: Hub, update: Update) -> Shapes:
         shapes = super().expected(hub, update)
         if self.use_images:
             shapes["summary"] = len(update.task.counts), 2 + self.backbone.width // 2
@@ -153,9 +173,3 @@ class FedSpace(FedAvg):
         for update in updates if self.use_images else ():
             at = hub.tasks.index(update.task)
             hub.state[f"summary/{at}"] = update.tensors["summary"]
-
-
-def _pooled(rows: list[Tensor]) -> Tensor:
-    """The variance and prototype of summary rows, averaged by their cases."""
-    table = torch.stack(rows).double()
-    return (table[:, 0] @ table[:, 1:] / table[:, 0].sum()).float()

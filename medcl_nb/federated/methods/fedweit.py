@@ -7,16 +7,26 @@ __all__ = ['FedWeIT']
 
 # %% ../../../nbs/8_federated/methods/16_fedweit.ipynb #fba90391
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ...base.settings import require
 from ...data.batches import Batch
-from ..contract import CLOSING, Hub, Tensors, Update
-from .fedavg import FedAvg, prefixed, under
-from ...methods.contract import Fit, Stage, Sweep
+from medcl_nb.federated.contract import (
+    CLOSING,
+    Hub,
+    Shapes,
+    Tensors,
+    Update,
+    prefixed,
+    require_not_negative,
+    require_positive,
+    shapes_of,
+    under,
+)
+from .fedavg import AveragingSettings, FedAvg
+from ...methods.contract import Stage, Sweep
 from ...models.backbone import Backbone
 
 # %% ../../../nbs/8_federated/methods/16_fedweit.ipynb #a12099e4
@@ -43,9 +53,9 @@ class _Parts(nn.Module):
             borrowed: Tensor = torch.tensordot(self.attention, self.received, 1)
         return self.own(base) + borrowed
 
-# %% ../../../nbs/8_federated/methods/16_fedweit.ipynb #4d9e1a2e
-class FedWeIT(FedAvg):
-    """A masked base that is averaged, and sparse parts that are passed on."""
+# %% ../../../nbs/8_federated/methods/16_fedweit.ipynb #92db0296
+class _Decomposed(FedAvg):
+    """FedAvg whose weights under each task are built from parts."""
 
     private = ("anchors",)
 
@@ -56,13 +66,13 @@ class FedWeIT(FedAvg):
         sparsity: float = 0.001,
         stiffness: float = 100,
         threshold: float = 0.001,
-        **shared: Any,
+        **shared: Unpack[AveragingSettings],
     ) -> None:
         super().__init__(backbone, **shared)
-        require(sources > 0, "sources", sources, "above 0")
-        weights = {"sparsity": sparsity, "stiffness": stiffness, "threshold": threshold}
-        for name, value in weights.items():
-            require(value >= 0, name, value, "0 or more")
+        require_positive(sources=sources)
+        require_not_negative(
+            sparsity=sparsity, stiffness=stiffness, threshold=threshold
+        )
         self.sources, self.threshold = sources, threshold
         self.sparsity, self.stiffness = sparsity, stiffness
         self.parts: Any = nn.ModuleList()
@@ -87,6 +97,8 @@ class FedWeIT(FedAvg):
             for name, base in self._bases().items()
         }
 
+# %% ../../../nbs/8_federated/methods/16_fedweit.ipynb #94f47c86
+class _Penalised(_Decomposed):
     def trained(self) -> list[nn.Module]:
         earlier = [
             nn.ParameterDict({name: part.sparse for name, part in parts.items()})
@@ -119,9 +131,13 @@ class FedWeIT(FedAvg):
             for name, base in self._bases().items():
                 anchors[name].copy_(parts[name].own(base))
 
-    def phases(self) -> list[Fit | Sweep]:
+    def last_sweeps(self) -> Sequence[Sweep]:
         anchoring = Sweep(lambda batch: {}, self._anchor, held_out=True)
-        return super().phases() + [anchoring] * self.ends(self.round)
+        return [*super().last_sweeps(), anchoring]
+
+# %% ../../../nbs/8_federated/methods/16_fedweit.ipynb #992e8e3f
+class FedWeIT(_Penalised):
+    """A masked base that is averaged, and sparse parts that are passed on."""
 
     def receive(self, offer: Tensors) -> None:
         if self.round == CLOSING:
@@ -153,17 +169,13 @@ class FedWeIT(FedAvg):
                 offer |= prefixed(f"sparse/{source}/", parts)
         return offer
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
-        sparse = prefixed("sparse/", self._bases()) if self.ends(update.round) else {}
-        shapes = {name: value.shape for name, value in sparse.items()}
-        return {**super().expected(hub, update), **shapes}
+    def expected(self, hub: Hub, update: Update) -> Shapes:
+        sparse = self._bases() if self.ends(update.round) else {}
+        return super().expected(hub, update) | shapes_of(sparse, "sparse/")
 
     def merge(self, hub: Hub, updates: Sequence[Update]) -> None:
         super().merge(hub, updates)
         for update in updates:
             if sparse := under("sparse/", update.tensors):
-                places = hub.places(update.task.centre)
-                gone = tuple(f"sparse/{place}/" for place in places)
-                for name in [name for name in hub.state if name.startswith(gone)]:
-                    del hub.state[name]
-                hub.state |= prefixed(f"sparse/{places[update.task.number]}/", sparse)
+                hub.drop("sparse", hub.places(update.task.centre))
+                hub.keep("sparse", update.task, sparse)

@@ -7,19 +7,33 @@ __all__ = ['compensation', 'herd', 'GLFC']
 
 # %% ../../../nbs/8_federated/methods/15_glfc.ipynb #828222ac
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize, one_hot
+from torch.nn.functional import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    normalize,
+    one_hot,
+)
 
 from ...base.settings import require
 from ...data.batches import Batch
-from ..contract import CLOSING, Hub, Tensors, Update
-from .fedavg import FedAvg, prefixed, under, with_image
-from ...methods.contract import Fit, Stage, Sweep
+from medcl_nb.federated.contract import (
+    CLOSING,
+    Hub,
+    Shapes,
+    Tensors,
+    Update,
+    prefixed,
+    require_positive,
+    under,
+)
+from .fedavg import AveragingSettings, FedAvg, with_image
+from ...methods.contract import Stage, Sweep
 from ...models.backbone import Backbone
-from ...trust.ensemble import energy_loss, ensemble
+from ...trust.ensemble import Route, ensemble
 
 # %% ../../../nbs/8_federated/methods/15_glfc.ipynb #6850d184
 def compensation(logits: Tensor, targets: Tensor) -> Tensor:
@@ -64,9 +78,9 @@ class _Memory(nn.Module):
     def filled(self) -> Tensor:
         return (self.rows >= 0).nonzero()[:, 0]
 
-# %% ../../../nbs/8_federated/methods/15_glfc.ipynb #508b302e
-class GLFC(FedAvg):
-    """Exemplars, compensated sigmoids, and distillation from the best old model."""
+# %% ../../../nbs/8_federated/methods/15_glfc.ipynb #264a8230
+class _Exemplars(FedAvg):
+    """FedAvg with a memory for each task."""
 
     private = ("memory",)
     keeps_images = True
@@ -76,14 +90,13 @@ class GLFC(FedAvg):
         backbone: Backbone,
         exemplars: int = 20,  # per class and task
         candidates: int = 2,
-        **shared: Any,
+        **shared: Unpack[AveragingSettings],
     ) -> None:
         super().__init__(backbone, **shared)
-        for name, value in ("exemplars", exemplars), ("candidates", candidates):
-            require(value > 0, name, value, "above 0")
-        for name in "branch_losses", "smoothing":
-            value = getattr(self, name)
-            require(not value, name, value, "off, as glfc has a loss of its own")
+        require_positive(exemplars=exemplars, candidates=candidates)
+        wanted = "off, as glfc has a loss of its own"
+        require(not self.branch_losses, "branch_losses", self.branch_losses, wanted)
+        require(not self.smoothing, "smoothing", self.smoothing, wanted)
         self.exemplars, self.candidates = exemplars, min(candidates, self.rounds)
         self.memory: Any = nn.ModuleList()
 
@@ -95,53 +108,8 @@ class GLFC(FedAvg):
             pixels = self.backbone.preprocessing.pixels
             self.memory.append(_Memory(places, pixels, self.readouts[-1]))
 
-    def trained(self) -> list[nn.Module]:
-        return [*super().trained(), self.readouts[:-1]]
-
-    def loss(self, batch: Batch) -> Tensor:
-        routes = [route.until(self.sgld_blocks) for route in self.routes(batch)]
-        walked, targets = [route.until(0) for route in routes], self.targets(batch)
-        logits = ensemble(walked)
-        plain = _sigmoid_losses(logits, targets)
-        weighted = compensation(logits, targets) * plain
-        loss = weighted.mean()
-        if self.old_tasks:
-            replayed, gaps = self._review(batch, self.hidden(walked[0].state))
-            new, old = self.outputs, gaps.shape[1]
-            distilled = (new * plain.mean() + gaps.sum(1).mean()) / (new + old)
-            loss = (torch.cat([weighted, replayed]).mean() + distilled) / 2
-        if self.unknown and self.energy_weight:
-            loss = loss + self.energy_weight * energy_loss(routes, self.sampler)
-        return loss
-
-    def _review(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The exemplars' weighted losses, and all images' on the old outputs."""
-        task = int(torch.randint(self.old_tasks, ()))
-        memory, tokens, replayed = (
-            self.memory[task],
-            self.trunk(batch.images),
-            hidden[:0, 0],
-        )
-        filled, counted = memory.filled(), with_image(batch)
-        drawn = filled[torch.randperm(len(filled))[: len(hidden)]]
-        if len(drawn):
-            kept, targets = self.trunk(memory.images[drawn]), memory.targets[drawn]
-            own = self.top(kept)
-            logits = self.readouts[task](own) + memory.text_logits[drawn]
-            replayed = compensation(logits, targets) * _sigmoid_losses(logits, targets)
-            tokens, hidden = torch.cat([tokens, kept]), torch.cat([hidden, own])
-            counted = torch.cat([counted, counted.new_ones(len(drawn))])
-        with torch.no_grad():
-            before = self.top(tokens, self._old)
-            wanted = torch.cat([one.readout(before) for one in self.memory[:-1]], dim=1)
-        old = torch.cat(
-            [self.readouts[n](hidden) for n in range(self.old_tasks)], dim=1
-        )
-        gaps = binary_cross_entropy_with_logits(
-            old.float(), wanted.float().sigmoid(), reduction="none"
-        )
-        return replayed.float(), gaps * counted[:, None]
-
+# %% ../../../nbs/8_federated/methods/15_glfc.ipynb #6757c14d
+class _Herding(_Exemplars):
     def _herding(self) -> Sweep:
         def statistics(batch: Batch) -> Tensors:
             features = normalize(self.features(self.trunk(batch.images)).float())
@@ -177,25 +145,69 @@ class GLFC(FedAvg):
 
         return Sweep(statistics, finish)
 
-    def phases(self) -> list[Fit | Sweep]:
-        keeps = self.use_images and self.ends(self.round)
-        return super().phases() + ([self._herding(), self._keeping()] if keeps else [])
+    def last_sweeps(self) -> Sequence[Sweep]:
+        keeping = [self._herding(), self._keeping()] if self.use_images else []
+        return [*super().last_sweeps(), *keeping]
 
-    @torch.no_grad()
-    def _scored(self, candidates: Sequence[Tensors]) -> Tensor:
-        """Each candidate's mean log-probability of the exemplars' classes."""
-        sums, count = torch.zeros(len(candidates)), 0
-        for memory in self.memory[:-1]:
-            for part in filter(len, memory.filled().split(16)):
-                tokens, count = self.trunk(memory.images[part]), count + len(part)
-                for number, weights in enumerate(candidates):
-                    logits = memory.readout(self.top(tokens, weights))
-                    sums[number] -= nn.functional.cross_entropy(
-                        logits + memory.text_logits[part],
-                        memory.targets[part],
-                        reduction="sum",
-                    ).item()
-        return sums / max(count, 1)
+# %% ../../../nbs/8_federated/methods/15_glfc.ipynb #fafad9fe
+class _Compensated(_Herding):
+    _old: Tensors  # the old model's weights
+
+    def trained(self) -> list[nn.Module]:
+        return [*super().trained(), self.readouts[:-1]]
+
+    def label_loss(self, batch: Batch, routes: Sequence[Route]) -> Tensor:
+        logits, targets = ensemble(routes), self.targets(batch)
+        plain = _sigmoid_losses(logits, targets)
+        weighted = compensation(logits, targets) * plain
+        if not self.old_tasks:
+            return weighted.mean()
+        replayed, gaps = self._review(batch, self.hidden(routes[0].state))
+        new, old = self.outputs, gaps.shape[1]
+        distilled = (new * plain.mean() + gaps.sum(1).mean()) / (new + old)
+        return (torch.cat([weighted, replayed]).mean() + distilled) / 2
+
+    def _review(self, batch: Batch, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The exemplars' weighted losses, and all images' on the old outputs."""
+        task = int(torch.randint(self.old_tasks, ()))
+        memory, tokens = self.memory[task], self.trunk(batch.images)
+        replayed = hidden[:0, 0]
+        filled, counted = memory.filled(), with_image(batch)
+        drawn = filled[torch.randperm(len(filled))[: len(hidden)]]
+        if len(drawn):
+            kept, targets = self.trunk(memory.images[drawn]), memory.targets[drawn]
+            own = self.top(kept)
+            logits = self.readouts[task](own) + memory.text_logits[drawn]
+            replayed = compensation(logits, targets) * _sigmoid_losses(logits, targets)
+            tokens, hidden = torch.cat([tokens, kept]), torch.cat([hidden, own])
+            counted = torch.cat([counted, counted.new_ones(len(drawn))])
+        with torch.no_grad():
+            before = self.top(tokens, self._old)
+            wanted = torch.cat([one.readout(before) for one in self.memory[:-1]], dim=1)
+        old = torch.cat([self.readouts[n](hidden) for n in range(self.old_tasks)], 1)
+        gaps = binary_cross_entropy_with_logits(
+            old.float(), wanted.float().sigmoid(), reduction="none"
+        )
+        return replayed.float(), gaps * counted[:, None]
+
+# %% ../../../nbs/8_federated/methods/15_glfc.ipynb #ae2adad3
+@torch.no_grad()
+def _scored(method: _Exemplars, candidates: Sequence[Tensors]) -> Tensor:
+    """Each candidate's mean log-probability of the exemplars' classes."""
+    sums, count = torch.zeros(len(candidates)), 0
+    for memory in method.memory[:-1]:
+        for part in filter(len, memory.filled().split(16)):
+            tokens, targets = method.trunk(memory.images[part]), memory.targets[part]
+            count += len(part)
+            for number, weights in enumerate(candidates):
+                logits = memory.readout(method.top(tokens, weights))
+                logits = logits + memory.text_logits[part]
+                sums[number] -= cross_entropy(logits, targets, reduction="sum").item()
+    return sums / max(count, 1)
+
+# %% ../../../nbs/8_federated/methods/15_glfc.ipynb #fe16eace
+class GLFC(_Compensated):
+    """Exemplars, compensated sigmoids, and distillation from the best old model."""
 
     def receive(self, offer: Tensors) -> None:
         super().receive(offer)
@@ -205,7 +217,7 @@ class GLFC(FedAvg):
                 self.placed(under(f"old/{number}/", offer))
                 for number in range(self.candidates)
             ]
-            self._scores["scores"] = self._scored(candidates)
+            self._scores["scores"] = _scored(self, candidates)
             self._old = candidates[int(self._scores["scores"].argmax())]
         else:
             self._old = self.placed(under("old/best/", offer))
@@ -220,7 +232,7 @@ class GLFC(FedAvg):
             offer |= prefixed("old/", previous)
         return offer
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
+    def expected(self, hub: Hub, update: Update) -> Shapes:
         scored = self.use_images and update.task.number and update.round == 0
         scores = {"scores": [self.candidates]} if scored else {}
         return {**super().expected(hub, update), **scores}
@@ -232,9 +244,7 @@ class GLFC(FedAvg):
             if "scores" in update.tensors:
                 number = int(update.tensors["scores"].argmax())
                 best = under(f"old/{earlier[-1]}/{number}/", hub.state)
-                gone = tuple(f"old/{place}/" for place in earlier)
-                for name in [name for name in hub.state if name.startswith(gone)]:
-                    del hub.state[name]
+                hub.drop("old", earlier)
                 hub.state |= prefixed(f"old/{earlier[-1]}/best/", best)
             if (number := update.round - self.rounds + self.candidates) >= 0:
                 copies = {key: one.clone() for key, one in self.latest(hub).items()}

@@ -7,18 +7,28 @@ __all__ = ['generator_loss', 'Target']
 
 # %% ../../../nbs/8_federated/methods/20_target.ipynb #676c516d
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import torch
+from ..divergence import divergence
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from ...base.settings import require
 from ...data.batches import Batch
-from ..contract import CLOSING, Hub, Tensors, Update
-from .distillation import Reviewing, divergence
-from .fedavg import under, with_image
-from ...methods.contract import Fit, Sweep
+from medcl_nb.federated.contract import (
+    CLOSING,
+    Hub,
+    Shapes,
+    Tensors,
+    Update,
+    require_not_negative,
+    require_positive,
+    under,
+)
+from .distillation import Reviewing
+from .fedavg import AveragingSettings, with_image
+from ...methods.contract import Sweep
 from ...models.backbone import Backbone
 from ...models.heads import Head
 
@@ -34,10 +44,7 @@ class _Generator(nn.Module):
             nn.Unflatten(1, (64, side // 4, side // 4)),
         ]
         for wide, narrow in (64, 32), (32, 16):
-            layers += [
-                nn.Upsample(scale_factor=2),
-                nn.Conv2d(wide, narrow, 3, padding=1),
-            ]
+            layers += [nn.Upsample(scale_factor=2), nn.Conv2d(wide, narrow, 3, 1, 1)]
             layers += [nn.GroupNorm(4, narrow), nn.LeakyReLU(0.2)]
         self.layers = nn.Sequential(*layers, nn.Conv2d(16, 3, 3, padding=1))
 
@@ -45,7 +52,7 @@ class _Generator(nn.Module):
         codes = self.labels(labels)
         return torch.sigmoid(self.layers(codes + torch.randn_like(codes)))
 
-
+# %% ../../../nbs/8_federated/methods/20_target.ipynb #06bd3ff7
 def generator_loss(
     features: Tensor, teacher: Tensor, student: Tensor, labels: Tensor, moments: Tensor
 ) -> Tensor:
@@ -55,12 +62,13 @@ def generator_loss(
     boundary = (divergence(student, teacher) * agreed).mean()
     return 0.5 * cross_entropy(teacher, labels) + 10 * mse_loss(own, moments) - boundary
 
-# %% ../../../nbs/8_federated/methods/20_target.ipynb #5f88b7bf
-class Target(Reviewing):
+# %% ../../../nbs/8_federated/methods/20_target.ipynb #c44ab0de
+class _Generated(Reviewing):
     """Distillation of old tasks on pictures that the coordinator generates."""
 
     private = ("previous", "moments")
     moments: Tensor
+    _images: dict[int, Tensor]  # by task, as offered
 
     def __init__(
         self,
@@ -70,12 +78,13 @@ class Target(Reviewing):
         generator_pixels: int = 32,
         generator_steps: int = 15,
         generator_batch: int = 8,
-        **shared: Any,
+        **shared: Unpack[AveragingSettings],
     ) -> None:
         super().__init__(backbone, **shared)
-        require(review_weight >= 0, "review_weight", review_weight, "0 or more")
-        require(generated > 0, "generated", generated, "above 0")
-        require(generator_steps >= 0, "generator_steps", generator_steps, "0 or more")
+        require_positive(generated=generated)
+        require_not_negative(
+            review_weight=review_weight, generator_steps=generator_steps
+        )
         require(generator_batch > 1, "generator_batch", generator_batch, "above 1")
         fits = generator_pixels > 0 and generator_pixels % 4 == 0
         require(fits, "generator_pixels", generator_pixels, "a multiple of 4")
@@ -92,28 +101,59 @@ class Target(Reviewing):
         drawn = self._images[task][torch.randperm(self.generated)[: len(batch.labels)]]
         return loss + self.review_weight * self.review(drawn, [task])
 
-    def _measuring(self) -> Sweep:
-        def statistics(batch: Batch) -> Tensors:
-            features = self.features(self.trunk(batch.images))[
-                with_image(batch)
-            ].double()
-            powers = torch.stack(
-                [torch.ones_like(features), features, features.square()]
-            )
-            return {"powers": powers.sum(1)}
+# %% ../../../nbs/8_federated/methods/20_target.ipynb #b4080636
+def _measuring(method: _Generated) -> Sweep:
+    def statistics(batch: Batch) -> Tensors:
+        features = method.features(method.trunk(batch.images))
+        seen = features[with_image(batch)].double()
+        powers = torch.stack([torch.ones_like(seen), seen, seen.square()])
+        return {"powers": powers.sum(1)}
 
-        def finish(totals: Tensors) -> None:
-            mean, square = totals["powers"][1:] / totals["powers"][0].clamp(min=1)
-            spread = (square - mean.square()).clamp(min=0).sqrt()
-            self.moments.copy_(torch.stack([mean, spread]))
+    def finish(totals: Tensors) -> None:
+        mean, square = totals["powers"][1:] / totals["powers"][0].clamp(min=1)
+        spread = (square - mean.square()).clamp(min=0).sqrt()
+        method.moments.copy_(torch.stack([mean, spread]))
 
-        return Sweep(statistics, finish)
+    return Sweep(statistics, finish)
+
+# %% ../../../nbs/8_federated/methods/20_target.ipynb #fe28a884
+def _generate(method: _Generated, hub: Hub, at: int, update: Update) -> Tensor:
+    """Pictures whose labels go round the task's classes."""
+    weights, classes = method.placed(method.latest(hub)), len(update.task.counts)
+    moments = method.placed(update.tensors)["moments"]
+    generator = _Generator(classes, method.generator_pixels).to(moments.device)
+    student = Head(method.backbone.width)
+    student.grow(classes + method.unknown)
+    student.to(moments.device)
+
+    def loss() -> Tensor:
+        labels = torch.arange(method.generator_batch) + torch.randint(classes, ())
+        labels = labels.to(moments.device) % classes
+        tokens = method.backbone.embed(method.normalised(generator(labels)))
+        for block in list(method.backbone.blocks)[: method.first_trained]:
+            tokens = block(tokens)
+        features = method.features(tokens, weights)
+        teacher = method.read(hub, at, method.hidden(features, weights))
+        held = torch.func.functional_call(student, student.state_dict(), features)
+        copying = divergence(student(features.detach()), teacher.detach()).mean()
+        return generator_loss(features, teacher, held, labels, moments) + copying
+
+    trained = [*generator.parameters(), *student.parameters()]
+    hub.train(trained, loss, method.generator_steps, lr=0.005)
+    labels = torch.arange(method.generated, device=moments.device) % classes
+    pictures: Tensor = generator(labels).cpu()
+    return pictures
+
+# %% ../../../nbs/8_federated/methods/20_target.ipynb #7689c9a5
+class Target(_Generated):
+    """TARGET's messages: moments to the coordinator, and pictures back."""
 
     def _summarises(self, round: int | None) -> bool:
         return self.use_images and self.ends(round)
 
-    def phases(self) -> list[Fit | Sweep]:
-        return super().phases() + [self._measuring()] * self._summarises(self.round)
+    def last_sweeps(self) -> Sequence[Sweep]:
+        measuring = [_measuring(self)] if self.use_images else []
+        return [*super().last_sweeps(), *measuring]
 
     def receive(self, offer: Tensors) -> None:
         super().receive(offer)
@@ -131,7 +171,7 @@ class Target(Reviewing):
                 offer[f"generated/{number}"] = hub.state[f"generated/{at}"]
         return offer
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
+    def expected(self, hub: Hub, update: Update) -> Shapes:
         shapes = super().expected(hub, update)
         if self._summarises(update.round):
             shapes["moments"] = self.moments.shape
@@ -142,31 +182,4 @@ class Target(Reviewing):
         for update in updates:
             if self._summarises(update.round):
                 at = hub.tasks.index(update.task)
-                hub.state[f"generated/{at}"] = self._generate(hub, at, update)
-
-    def _generate(self, hub: Hub, at: int, update: Update) -> Tensor:
-        """Pictures whose labels go round the task's classes."""
-        weights, classes = self.placed(self.latest(hub)), len(update.task.counts)
-        moments = self.placed(update.tensors)["moments"]
-        generator = _Generator(classes, self.generator_pixels).to(moments.device)
-        student = Head(self.backbone.width)
-        student.grow(classes + self.unknown)
-        student.to(moments.device)
-
-        def loss() -> Tensor:
-            labels = torch.arange(self.generator_batch) + torch.randint(classes, ())
-            labels = labels.to(moments.device) % classes
-            tokens = self.backbone.embed(self.normalised(generator(labels)))
-            for block in list(self.backbone.blocks)[: self.first_trained]:
-                tokens = block(tokens)
-            features = self.features(tokens, weights)
-            teacher = self.read(hub, at, self.hidden(features, weights))
-            held = torch.func.functional_call(student, student.state_dict(), features)
-            copying = divergence(student(features.detach()), teacher.detach()).mean()
-            return generator_loss(features, teacher, held, labels, moments) + copying
-
-        trained = [*generator.parameters(), *student.parameters()]
-        hub.train(trained, loss, self.generator_steps, lr=0.005)
-        labels = torch.arange(self.generated, device=moments.device) % classes
-        pictures: Tensor = generator(labels).cpu()
-        return pictures
+                hub.state[f"generated/{at}"] = _generate(self, hub, at, update)
