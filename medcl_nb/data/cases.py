@@ -12,12 +12,13 @@ from collections.abc import Iterator
 from typing import Literal, TypedDict
 
 import pandas as pd
+from .roles import Roles, find_roles, patients_by_pattern
 
 from ..base.errors import InputError, log
 from . import columns
-from .image_finder import image_stem, list_folder, walk
+from .image_finder import list_folder, walk
 from .labels import class_key
-from .options import Description
+from .options import Checked
 from .sources import Listing, Source
 from ..reading.images import is_image
 from ..reading.tables import Table, read_tables
@@ -98,58 +99,13 @@ def _labels(
         "bad-label": [read[row][1] for row in rows],
     }
 
-# %% ../../nbs/2_data/10_cases.ipynb #0df8be26
-class _Roles:
-    """The columns of one table. `labels` has a list for each image column."""
-
-    def __init__(self, listing: Listing, source: Source, labelled: bool) -> None:
-        table, description = listing.table, source.description
-
-        def named(*names: str | None) -> list[str]:
-            return [columns.named_column(table, name) for name in names if name]
-
-        self.images = named(*description.image_column) or [
-            columns.image_column(table, listing.finder)
-        ]
-        self.labels: list[list[str]] = [[] for _ in self.images]
-        self.patient, self.split, self.one_hot = "", "", bool(description.one_hot)
-        if not labelled:
-            return
-        labels = named(*description.label_column, *description.one_hot)
-        self.patient = "".join(named(description.patient_column))
-        if description.patient_column is None and not description.patient_pattern:
-            self.patient = columns.patient_column(table, labels)
-        self.split = "".join(named(description.split_column))
-        if description.split_column is None and not listing.split:
-            self.split = columns.split_column(table)
-        if not labels:
-            taken = [*self.images, self.patient, self.split]
-            labels = columns.label_columns(table, taken, len(source.listings) == 1)
-            self.one_hot = len(labels) > 1
-            if labels[0].casefold() != "label":
-                names = ", ".join(map(repr, labels))
-                log.info(f"{table.place}: the label is taken from {names}.")
-        if self.one_hot or 1 in (len(labels), len(self.images)):
-            self.labels = [labels for _ in self.images]
-        elif len(labels) == len(self.images):
-            self.labels = [[label] for label in labels]
-        else:
-            raise InputError(
-                f"{table.place}: give one label column, or one for each image column."
-            )
-
-    @property
-    def used(self) -> set[str]:
-        labels = (name for names in self.labels for name in names)
-        return {*self.images, *labels, self.patient, self.split} - {""}
-
 # %% ../../nbs/2_data/10_cases.ipynb #ab80031f
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt)\b", re.IGNORECASE)
 
 
-def _kept_rows(table: Table, description: Description) -> pd.DataFrame:
+def _kept_rows(table: Table, options: Checked) -> pd.DataFrame:
     cells = table.cells
-    for name, values in description.where.items():
+    for name, values in options.get("where", {}).items():
         column = cells[columns.named_column(table, name)]
         wanted = set(map(class_key, values))
         cells = cells[
@@ -161,14 +117,14 @@ def _kept_rows(table: Table, description: Description) -> pd.DataFrame:
                 f"{table.place}: no row has {name} = {' or '.join(values)}. "
                 f"It holds {present}."
             )
-    if description.where:
+    if options.get("where", {}):
         log.info(
             f"{table.place}: the filter keeps {len(cells)} of {len(table.cells)} rows."
         )
     return cells
 
 
-def _one_per_image(cells: pd.DataFrame, roles: _Roles) -> pd.DataFrame:
+def _one_per_image(cells: pd.DataFrame, roles: Roles) -> pd.DataFrame:
     pieces = []
     has_image = (cells[roles.images] != "").any(axis=1)
     shared = roles.labels[0] == roles.labels[-1]
@@ -225,11 +181,14 @@ def _listed_splits(table: Table, source: Source) -> "pd.Series[str]":
 def _table_cases(
     listing: Listing, source: Source, labelled: bool
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    table, description = listing.table, source.description
+    table, options = listing.table, source.options
     for note in table.notes:
         log.info(f"{table.place}: {note}")
-    roles = _Roles(listing, source, labelled)
-    cells = _kept_rows(table, description)
+    roles = find_roles(listing, source, labelled)
+    if roles.found and roles.found[0].casefold() != "label":
+        names = ", ".join(map(repr, roles.found))
+        log.info(f"{table.place}: the label is taken from {names}.")
+    cells = _kept_rows(table, options)
     cases = _one_per_image(cells, roles).reset_index(drop=True)
     found = listing.finder.find_all(cases["image"].tolist())
     if moved := sum(one.moved for one in found):
@@ -329,7 +288,7 @@ def _folder_rows(
 def _folder_cases(
     source: Source, labelled: bool, problems: list[Problem]
 ) -> pd.DataFrame:
-    description, pieces = source.description, []
+    options, pieces = source.options, []
     for key in [
         "image_column",
         "label_column",
@@ -338,11 +297,11 @@ def _folder_cases(
         "where",
         "sheet",
     ]:
-        if getattr(description, key):
+        if options.get(key):
             log.warning(
                 f"{source.folder}: {key} is not used, because there is no table."
             )
-    for root in description.images or [source.folder]:
+    for root in options.get("images", ()) or [source.folder]:
         piece = pd.DataFrame(
             _folder_rows(root, problems), columns=["image", "path", "label", "given"]
         )
@@ -356,20 +315,12 @@ def _folder_cases(
         pieces.append(_complete(piece.assign(file=root, row=0)))
     return pd.concat(pieces, ignore_index=True)
 
-# %% ../../nbs/2_data/10_cases.ipynb #44d15af1
-def _find_patients(cases: pd.DataFrame, pattern: str) -> list[str]:
-    search = re.compile(pattern).search
-    matches = (search(image_stem(image)) or search(image) for image in cases["image"])
-    return [
-        (match[1 if match.re.groups else 0] or "") if match else "" for match in matches
-    ]
-
-
+# %% ../../nbs/2_data/10_cases.ipynb #11926ef8
 def read_cases(
     source: Source, labelled: bool = True
 ) -> tuple[pd.DataFrame, pd.DataFrame, list[Problem]]:
     """The cases with `FAULTS` and `given` split, the other columns, and warnings."""
-    description = source.description
+    options = source.options
     problems: list[Problem] = []
     if source.listings:
         pieces = [
@@ -380,16 +331,18 @@ def read_cases(
     else:
         cases = _folder_cases(source, labelled, problems)
         fields = pd.DataFrame(index=cases.index)
-    if description.patient_pattern:
-        cases["patient"] = _find_patients(cases, description.patient_pattern)
+    if options.get("patient_pattern"):
+        cases["patient"] = patients_by_pattern(
+            cases["image"], options["patient_pattern"]
+        )
     empty = (cases["label"] == "") & (cases["bad-label"] == "")
-    if description.empty_label:
-        cases.loc[empty, "label"] = description.empty_label
+    if options.get("empty_label"):
+        cases.loc[empty, "label"] = options.get("empty_label")
     elif labelled:
         cases.loc[empty, "empty-label"] = (
             "image '" + cases["image"][empty] + "' has no label."
         )
-    if description.split_column == "":
+    if options.get("split_column") == "":
         cases["given"] = ""
     blank, patients = cases["given"] == "", cases["patient"].str.casefold()
     if blank.any() and not blank.all():

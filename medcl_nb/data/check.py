@@ -13,14 +13,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import combinations, compress, product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import pandas as pd
 
 from ..base.errors import InputError, progress
+from ..base.keywords import spelled_out
 from .cases import FAULTS, Problem, warning
 from .labels import alike, class_key
-from .options import check_settings
+from .options import SiteOptions, check_settings
 from medcl_nb.data.sites import (
     Site,
     SiteLike,
@@ -418,10 +419,11 @@ def _unreadable(source: SiteLike, error: InputError) -> dict[str, Any]:
     return {"name": os.path.basename(folder), **counts, "problems": [problem]}
 
 
+@spelled_out
 def check(
-    sources: SiteLike | Iterable[SiteLike], **options: Any
+    sources: SiteLike | Iterable[SiteLike], **options: Unpack[SiteOptions]
 ) -> list[dict[str, Any]]:
-    """Each site's counts and problems. `options` are the keywords of `Site.open`."""
+    """Each site's counts and problems."""
     check_settings(options)
     sites: list[Site] = []
     failures: list[dict[str, Any] | None] = []

@@ -7,16 +7,17 @@ __all__ = ['list_inputs']
 
 # %% ../../nbs/2_data/17_inputs.ipynb #7cb391b6
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 import pandas as pd
 
 from ..base.errors import InputError, log
-from ..base.files import PathLike
+from ..base.keywords import spelled_out, take
 from .cases import read_cases
 from .fields import Fields, read_fields
 from .image_finder import walk
+from .options import TableOptions
 from .sites import Site, SiteLike, as_list
 from .sources import find_source
 from medcl_nb.reading.images import (
@@ -81,7 +82,7 @@ def _files(source: SiteLike) -> list[_Input] | None:
 
 
 def _inputs(
-    source: SiteLike, settings: dict[str, Any], text_columns: Sequence[str]
+    source: SiteLike, settings: Mapping[str, Any], text_columns: Sequence[str]
 ) -> tuple[list[_Input], list[Fields]]:
     if (rows := _files(source)) is not None:
         return rows, [{} for _ in rows]
@@ -103,27 +104,21 @@ def _inputs(
         for (image, path, problem), known in zip(rows, fields, strict=True)
     ], fields
 
-
+# %% ../../nbs/2_data/17_inputs.ipynb #5251b1aa
+@spelled_out
 def list_inputs(
     inputs: SiteLike | Iterable[SiteLike],
     text_columns: Sequence[str] = (),
     /,
-    *,
-    image_column: str | Sequence[str] | None = None,
-    sheet: str | None = None,
-    images: PathLike | Sequence[PathLike] | None = None,
-    encoding: str | None = None,
+    **options: Unpack[TableOptions],
 ) -> pd.DataFrame:
     """The `image`, `path` and `problem` of images, folders, tables and sites.
 
     With `text_columns` they have `fields` too, and a case with any needs no image.
     """
-    settings = {
-        "image_column": image_column,
-        "sheet": sheet,
-        "images": images,
-        "encoding": encoding,
-    }
+    settings, others = take(options, TableOptions)
+    if others:
+        raise InputError(f"Inputs to predict take no option {min(others)!r}.")
     found = [_inputs(source, settings, text_columns) for source in as_list(inputs)]
     rows = [row for some, _ in found for row in some]
     if not rows:

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['SiteLike', 'Record', 'split_keys', 'with_splits', 'Site', 'as_list', 'open_sites']
 
-# %% ../../nbs/2_data/12_sites.ipynb #820a48d0
-import html
+# %% ../../nbs/2_data/12_sites.ipynb #16dd2534
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Unpack
 
 import pandas as pd
+from .roles import reading_of, recalled
 
-from ..base.errors import InputError, choices, log
+from ..base.errors import InputError, choices, listing, log
 from ..base.files import PathLike
+from ..base.keywords import spelled_out
 from .cases import FAULTS, Problem, read_cases, warning
 from .labels import class_key, class_names
 from .layouts import paper_grouping
-from .options import check_settings
+from .options import SiteOptions, check_settings
 from .sources import Source, find_source
 from .splits import SPLITS, SplitRule, Twin, assign, split_key
 
@@ -39,6 +40,7 @@ class Record:
     skip_bad: bool = False
     allow_one_class: bool = False
     longer_names: tuple[str, ...] = ()  # for a collision; none if the user named it
+    reading: Mapping[str, Any] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)  # shared by the site's copies
 
     def tell(self, message: str) -> None:
@@ -66,7 +68,7 @@ def with_splits(cases: pd.DataFrame, record: Record) -> pd.DataFrame:
 def _label_map(
     source: Source, cases: pd.DataFrame, problems: list[Problem]
 ) -> dict[str, str]:
-    labels, file = source.description.labels, cases["file"].iloc[0]
+    labels, file = source.options.get("labels", {}), cases["file"].iloc[0]
     present = sorted(set(cases["label"]) - {""})
     if isinstance(labels, str):
         return paper_grouping(source.layout, present, file)
@@ -83,22 +85,27 @@ def _label_map(
         problems.append(warning("unused-label", file, message))
     return dict(labels)
 
+# %% ../../nbs/2_data/12_sites.ipynb #121711e4
+def _valid(name: str) -> str:
+    """A name as text that any file can hold, even if its folder's is not UTF-8."""
+    return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
+
 
 def _names(source: Source) -> list[str]:
     """The site's default name, then longer ones that tell it from others."""
-    if not source.folder:
-        return ["site"]
-    above, name = os.path.split(os.path.abspath(source.folder))
+    if "name" in source.given or not source.folder:
+        return [_valid(source.given.get("name", "site"))]
+    above, name = os.path.split(_valid(os.path.abspath(source.folder)))
     name, parent = name or "site", os.path.basename(above)
     if not source.listings:
         return [name, name, name, f"{parent}-{name}"]
     table = source.listings[0].table
-    stem = f"{name}-{os.path.splitext(os.path.basename(table.file))[0]}"
+    stem = f"{name}-{os.path.splitext(os.path.basename(_valid(table.file)))[0]}"
     return [name, stem, f"{stem}-{table.sheet}".rstrip("-"), f"{parent}-{name}"]
 
-
+# %% ../../nbs/2_data/12_sites.ipynb #8def1a65
 def _read(source: Source) -> "Site":
-    description = source.description
+    options = source.options
     cases, fields, problems = read_cases(source)
     if cases.empty:
         raise InputError(f"{source.listings[0].table.place}: no row names an image.")
@@ -112,9 +119,14 @@ def _read(source: Source) -> "Site":
     for file, count in Counter(cases["file"][dropped]).items():
         log.info(f"{file}: the label map drops {count} of its cases.")
     cases = cases.assign(label=classes)[~dropped].reset_index(drop=True)
-    names, chosen = _names(source), (description.split_seed, description.test_share)
+    names, chosen = (
+        _names(source),
+        (options.get("split_seed"), options.get("test_share")),
+    )
     record = Record(
-        rule=SplitRule().changed(*chosen, None, None),
+        rule=SplitRule(version=options.get("split_rule", 2)).changed(
+            *chosen, None, None
+        ),
         rule_chosen=(chosen[0] is not None, chosen[1] is not None),
         given=tuple(cases["given"]) if (cases["given"] != "").any() else (),
         faults=tuple(
@@ -124,18 +136,19 @@ def _read(source: Source) -> "Site":
             if message
         ),
         problems=tuple(problems),
-        skip_bad=description.skip_bad,
-        allow_one_class=description.allow_one_class,
-        longer_names=() if description.name else tuple(names),
+        skip_bad=options.get("skip_bad", False),
+        allow_one_class=options.get("allow_one_class", False),
+        longer_names=tuple(names),
+        reading=reading_of(source),
     )
     return Site(
-        name=unicodedata.normalize("NFC", description.name or names[0]),
+        name=names[0],
         cases=with_splits(cases, record)[
             ["image", "path", "label", "patient", "split", "file", "row"]
         ],
         fields=fields[~dropped].reset_index(drop=True),
-        crop=description.crop,
-        synthetic=description.synthetic,
+        crop=options.get("crop", False),
+        synthetic=options.get("synthetic", False),
         labels=label_map,
         _record=record,
     )
@@ -154,38 +167,74 @@ class Site:
     _record: Record = field(default_factory=Record)
 
     @staticmethod
-    def open(
-        source: PathLike | pd.DataFrame,
-        *,
-        name: str | None = None,
-        table: PathLike | Sequence[PathLike | Mapping[str, Any]] | None = None,
-        sheet: str | None = None,
-        encoding: str | None = None,
-        images: PathLike | Sequence[PathLike] | None = None,
-        image_column: str | Sequence[str] | None = None,
-        label_column: str | Sequence[str] | None = None,
-        one_hot: Sequence[str] | None = None,
-        empty_label: str | None = None,
-        patient_column: str | None = None,
-        patient_pattern: str | None = None,
-        split_column: str | None = None,
-        labels: str | Mapping[Any, Any] | None = None,
-        where: str | Mapping[str, Any] | None = None,
-        crop: bool | None = None,
-        layout: str | None = None,
-        synthetic: bool | None = None,
-        split_seed: int | None = None,
-        test_share: float | None = None,
-        skip_bad: bool | None = None,
-        allow_one_class: bool | None = None,
-    ) -> "Site":
+    @spelled_out
+    def open(source: PathLike | pd.DataFrame, **options: Unpack[SiteOptions]) -> "Site":
         """Open a folder, a label table, a `site.toml` or a DataFrame.
 
         A keyword wins over the same key of `site.toml`, unless it is None.
-        Without either, `split_seed` is 0 and `test_share` is 0.1.
         """
-        settings = {key: value for key, value in locals().items() if key != "source"}
-        return _read(find_source(source, settings))
+        return _read(find_source(source, options))
+
+    @property
+    def rule(self) -> SplitRule:
+        """The rule by which the cases are split."""
+        return self._record.rule
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options that should hold for a model's later sites too, as JSON."""
+        rule = self.rule
+        return dict(
+            self._record.reading,
+            split_seed=rule.seed,
+            test_share=1 / rule.folds if rule.folds else rule.test_share,
+            split_rule=rule.version,
+        )
+
+    def tell(self, message: str) -> None:
+        """Warn, unless this site or a copy of it has said so before."""
+        self._record.tell(message)
+
+    def subset(self, mask: Iterable[bool], *, own_split: bool = True) -> "Site":
+        """The cases where `mask` is true. Without `own_split`, the hash splits all."""
+        rows = [position for position, kept in enumerate(mask) if kept]
+        old, moved = self._record, {row: new for new, row in enumerate(rows)}
+        given = [old.given[row] for row in rows] if old.given and own_split else []
+        faults = [
+            (moved[at], kind, text) for at, kind, text in old.faults if at in moved
+        ]
+        record = replace(old, given=tuple(given), faults=tuple(faults))
+        cases = self.cases.iloc[rows].reset_index(drop=True)
+        return replace(
+            self,
+            cases=cases if own_split else with_splits(cases, record),
+            fields=self.fields.iloc[rows].reset_index(drop=True),
+            _record=record,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """A checked site for another process. This is patient data."""
+        return {
+            "name": self.name,
+            "cases": self.cases.to_dict("list"),
+            "fields": self.fields.to_dict("list"),
+            "crop": self.crop,
+            "synthetic": self.synthetic,
+            "labels": self.labels,
+            "rule": asdict(self.rule),
+            "reading": dict(self._record.reading),
+            "told": sorted(self._record.told),
+        }
+
+    @staticmethod
+    def from_json(saved: Mapping[str, Any]) -> "Site":
+        """The site that `as_json` described."""
+        cases = pd.DataFrame(saved["cases"])
+        fields = pd.DataFrame(saved["fields"], cases.index)
+        rule, told = SplitRule(**saved["rule"]), set(saved["told"])
+        record = Record(rule, reading=saved["reading"], told=told)
+        facts = {key: saved[key] for key in ["crop", "synthetic", "labels"]}
+        return Site(saved["name"], cases, fields, **facts, _record=record)
 
     @property
     def classes(self) -> list[str]:
@@ -215,18 +264,18 @@ class Site:
     def __repr__(self) -> str:
         counts = self.cases["split"].value_counts()
         splits = ", ".join(f"{counts.get(split, 0)} {split}" for split in SPLITS)
-        classes = ", ".join(self.classes[:8]) + ", …" * (len(self.classes) > 8)
-        images = f"{len(self.cases)} {'synthetic ' * self.synthetic}images"
-        return f"<Site {self.name!r}: {images} ({splits}); classes {classes}>"
+        classes = listing(self.classes, 8)
+        return f"<Site {self.name!r}: {self._size} ({splits}); classes {classes}>"
 
     def _repr_html_(self) -> str:
         counts = pd.crosstab(self.cases["label"], self.cases["split"])
         counts = counts.reindex(columns=list(SPLITS), fill_value=0)
-        table = counts.rename_axis(index=None, columns=None).to_html(
-            escape=True, max_rows=30
-        )
-        images = f"{len(self.cases)} {'synthetic ' * self.synthetic}images"
-        return f"<p><b>{html.escape(self.name)}</b>: {images}</p>{table}"
+        titled = counts.rename_axis(index=None, columns=f"{self.name}: {self._size}")
+        return titled.to_html(escape=True, max_rows=30)
+
+    @property
+    def _size(self) -> str:
+        return f"{len(self.cases)} {'synthetic images' if self.synthetic else 'images'}"
 
 # %% ../../nbs/2_data/12_sites.ipynb #c5b5fbbb
 SiteLike = Site | PathLike | pd.DataFrame
@@ -263,21 +312,35 @@ def _told_apart(sites: list[Site]) -> list[str]:
         f"Two sites are called {sites[0].name!r}. Give each a name in its site.toml."
     )
 
+# %% ../../nbs/2_data/12_sites.ipynb #1e4d6752
+def _open_like(source: Source, like: Mapping[str, Mapping[str, Any]]) -> Site:
+    names = _names(source)
+    if same := [name for name in names if name in like]:
+        source = recalled(source, like[same[-1]], names[0])
+    elif like:
+        latest = dict([*like.values()][-1])
+        latest["patient_column"] = latest.get("patient_column") or None
+        source = recalled(source, latest, names[0])
+    return _read(source)
 
-def open_sites(sources: SiteLike | Iterable[SiteLike], **options: Any) -> list[Site]:
+
+@spelled_out
+def open_sites(
+    sources: SiteLike | Iterable[SiteLike],
+    like: Mapping[str, Mapping[str, Any]] | None = None,
+    **options: Unpack[SiteOptions],
+) -> list[Site]:
     """Open each source that is not a `Site` yet, and give all different names."""
-    check_settings(options)
-    sources, given = (
-        as_list(sources),
-        [key for key in options if options[key] is not None],
-    )
+    sources, given = as_list(sources), list(check_settings(options))
     if given and any(isinstance(source, Site) for source in sources):
         raise InputError(
             f"A Site is already open. Pass {given[0]} to Site.open instead."
         )
     sites = [
-        one if isinstance(one, Site) else Site.open(one, **options)
-        for one in as_list(sources)
+        one
+        if isinstance(one, Site)
+        else _open_like(find_source(one, options), like or {})
+        for one in sources
     ]
     for key, count in Counter(site.name.casefold() for site in sites).items():
         if count > 1:

@@ -24,7 +24,7 @@ from medcl_nb.data.columns import (
 from .image_finder import Finder, list_folder
 from .layouts import LAYOUTS, Layout, file_key, fits, layout_named, role_in
 from medcl_nb.data.options import (
-    Description,
+    Checked,
     Part,
     check_settings,
     layered,
@@ -51,12 +51,18 @@ class Listing:
 
 @dataclass(frozen=True)
 class Source:
-    """A site's folder, settings and tables."""
+    """A site's folder, what the user says about it, and its tables."""
 
     folder: str
-    description: Description
+    given: Checked
     listings: tuple[Listing, ...]
     layout: Layout | None = None
+
+    @property
+    def options(self) -> Checked:
+        """What the user says, over what the layout says."""
+        built_in = self.layout.settings if self.layout else {}
+        return layered(check_settings(built_in), self.given)
 
 
 def _locate(path: str, *folders: str) -> str:
@@ -80,29 +86,29 @@ def _located(settings: dict[str, Any], *folders: str) -> dict[str, Any]:
     found = {"table": tables, "images": images(settings.get("images", ()))}
     return settings | {key: value for key, value in found.items() if value}
 
-# %% ../../nbs/2_data/08_sources.ipynb #b3e1151e
-def _names_images(table: Table, description: Description, finder: Finder) -> bool:
-    if not description.image_column:
+# %% ../../nbs/2_data/08_sources.ipynb #6b0e534f
+def _names_images(table: Table, options: Checked, finder: Finder) -> bool:
+    if not options.get("image_column", ()):
         return bool(image_candidates(table, finder))
     try:
-        return bool(named_column(table, description.image_column[0]))
+        return bool(named_column(table, options.get("image_column", ())[0]))
     except InputError:
         return False
 
 
-def _read(part: Part, description: Description, finder: Finder) -> Table:
+def _read(part: Part, options: Checked, finder: Finder) -> Table:
     columns = [
-        *description.image_column,
-        *description.label_column,
-        *description.one_hot,
+        *options.get("image_column", ()),
+        *options.get("label_column", ()),
+        *options.get("one_hot", ()),
     ]
     names = HEADER_NAMES | set(map(name_key, columns))
     tables = read_tables(
-        part.file, names, part.sheet or description.sheet, description.encoding
+        part.file, names, part.sheet or options.get("sheet"), options.get("encoding")
     )
     if len(tables) > 1:
         tables = [
-            one for one in tables if _names_images(one, description, finder)
+            one for one in tables if _names_images(one, options, finder)
         ] or tables
     if len(tables) > 1:
         sheets = " or ".join(repr(table.sheet) for table in tables)
@@ -137,37 +143,37 @@ def _several_tables(folder: str, files: list[str]) -> InputError:
 
 
 def _public_tables(
-    files: list[str], layouts: list[Layout], description: Description, finder: Finder
+    files: list[str], layouts: list[Layout], options: Checked, finder: Finder
 ) -> list[Table]:
     tables = []
     for file in files:
         if candidates := [layout for layout in layouts if role_in(layout, file)]:
             try:
-                table = _read(Part(file), description, finder)
+                table = _read(Part(file), options, finder)
             except InputError:
                 if file.lower().endswith(".txt"):  # a note, perhaps
                     continue
                 raise
-            if any(fits(layout, table) or description.layout for layout in candidates):
+            if any(
+                fits(layout, table) or options.get("layout") for layout in candidates
+            ):
                 tables.append(table)
     return tables
 
 
-def _own_tables(
-    files: list[str], description: Description, finder: Finder
-) -> list[Table]:
+def _own_tables(files: list[str], options: Checked, finder: Finder) -> list[Table]:
     tables = []
     for file in files:
         is_text = file.lower().endswith(".txt")
         try:
-            table = _read(Part(file), description, finder)
+            table = _read(Part(file), options, finder)
         except InputError:
             if is_text and not split_name(file_key(file)):  # a licence or a note
                 continue
             raise
         if {"prediction", "refer", "status"} <= set(table.cells.columns):
             log.info(f"{file}: not used, because it holds a model's predictions.")
-        elif _names_images(table, description, finder) and not (
+        elif _names_images(table, options, finder) and not (
             is_text and table.cells.shape[1] < 2
         ):
             tables.append(table)
@@ -177,22 +183,22 @@ def _own_tables(
 
 # %% ../../nbs/2_data/08_sources.ipynb #ff35575c
 def _search(
-    folder: str, layouts: list[Layout], description: Description, finder: Finder
+    folder: str, layouts: list[Layout], options: Checked, finder: Finder
 ) -> list[Table]:
     for depth, files in enumerate(_levels(folder)):
         plain = [file for file in files if file_key(file) in ("labels", "label")]
         if len(plain) > 1 and depth < 2:
             raise _several_tables(folder, plain)
         if plain and depth < 2:
-            return [_read(Part(plain[0]), description, finder)]
-        tables = _public_tables(files, layouts, description, finder)
+            return [_read(Part(plain[0]), options, finder)]
+        tables = _public_tables(files, layouts, options, finder)
         together = any(
             all(role_in(one, table.file) for table in tables) for one in layouts
         )
         if not tables and depth < 2:
             if len(files) > 20:  # a note beside each image
                 files = [file for file in files if not file.lower().endswith(".txt")]
-            tables = _own_tables(files, description, finder)
+            tables = _own_tables(files, options, finder)
             together = all(split_name(file_key(table.file)) for table in tables)
         distinct = len({file_key(table.file) for table in tables}) == len(tables)
         if len(tables) > 1 and not (together and distinct):
@@ -206,12 +212,12 @@ def _listing(
     table: Table,
     part: Part,
     folder: str,
-    description: Description,
+    options: Checked,
     layout: Layout | None,
 ) -> Listing:
     beside = os.path.dirname(os.path.abspath(table.file))
     split, images = (layout and role_in(layout, table.file)) or (part.split, "")
-    if named := part.images or description.images:
+    if named := part.images or options.get("images", ()):
         return Listing(
             table, Finder(named, named, [images or split]), part.split or split
         )
@@ -255,16 +261,16 @@ def find_source(source: PathLike | pd.DataFrame, settings: Mapping[str, Any]) ->
     """Read the tables of `source`, and complete `settings` from its own."""
     keywords = check_settings(settings)
     if isinstance(source, pd.DataFrame):
-        description = layered(_located(keywords, ""))
-        if description.table or description.layout:
+        options = layered(_located(keywords, ""))
+        if options.get("table", ()) or options.get("layout"):
             raise InputError("A DataFrame takes neither a table nor a layout.")
-        finder = Finder(description.images or ["."], description.images)
-        return Source("", description, (Listing(frame_table(source), finder),))
+        finder = Finder(options.get("images", ()) or ["."], options.get("images", ()))
+        return Source("", options, (Listing(frame_table(source), finder),))
     folder, layers = _settings(source, keywords)
-    description = layered(*layers)
-    asked = (description.layout or "").lower()
+    options = layered(*layers)
+    asked = (options.get("layout") or "").lower()
     if asked == "folders":
-        return Source(folder, description, ())
+        return Source(folder, options, ())
     layouts = (
         []
         if asked == "none"
@@ -272,11 +278,11 @@ def find_source(source: PathLike | pd.DataFrame, settings: Mapping[str, Any]) ->
         if asked
         else list(LAYOUTS.values())
     )
-    roots = description.images or [folder]
-    finder, parts = Finder(roots, roots), description.table
-    tables = [_read(part, description, finder) for part in parts]
+    roots = options.get("images", ()) or [folder]
+    finder, parts = Finder(roots, roots), options.get("table", ())
+    tables = [_read(part, options, finder) for part in parts]
     if not parts:
-        tables = _search(folder, layouts, description, finder)
+        tables = _search(folder, layouts, options, finder)
         parts = tuple(
             Part(table.file, split=split_name(file_key(table.file)) * (len(tables) > 1))
             for table in tables
@@ -289,12 +295,11 @@ def find_source(source: PathLike | pd.DataFrame, settings: Mapping[str, Any]) ->
             raise InputError(
                 f"{folder}: found no label file of the layout {layout.name!r}."
             )
-        description = layered(check_settings(layout.settings), *layers)
         if layout.home and os.path.basename(os.path.abspath(folder)) == layout.home:
             folder = os.path.normpath(os.path.join(folder, ".."))
         log.info(f"{folder}: read as the {layout.name} download.")
     listings = [
-        _listing(table, part, folder, description, layout)
+        _listing(table, part, folder, options, layout)
         for table, part in zip(tables, parts, strict=True)
     ]
-    return Source(folder, description, tuple(listings), layout)
+    return Source(folder, options, tuple(listings), layout)

@@ -32,8 +32,11 @@ class SplitRule:
     test_share: float = 0.1
     fold: int = 0
     folds: int = 0
+    version: int = 2  # how a case gets its key
 
     def __post_init__(self) -> None:
+        if self.version not in (1, 2):
+            raise InputError(f"The split rule must be 1 or 2, not {self.version}.")
         if not 0 <= self.test_share < 1 - _VALID_SHARE:
             raise InputError(
                 f"The test share must be in [0, 0.9), not {self.test_share}."
@@ -62,7 +65,9 @@ class SplitRule:
         """This rule with the settings that are not None."""
         rule = self if seed is None else replace(self, seed=seed)
         if fold is None and folds is None:
-            return rule if test_share is None else SplitRule(rule.seed, test_share)
+            if test_share is None:
+                return rule
+            return replace(rule, test_share=test_share, fold=0, folds=0)
         if test_share is not None:
             raise InputError("Give a test share or folds, not both.")
         folds = self.folds if folds is None else folds
