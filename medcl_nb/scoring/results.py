@@ -146,6 +146,27 @@ def _checked_info(given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"Unknown kind of results {info['kind']!r}. {hint}")
     return info
 
+# %% ../../nbs/3_scoring/20_results.ipynb #84e2ac52
+class _Facts:
+    """How some predictions came about."""
+
+    def __init__(self, info: Mapping[str, Any]) -> None:
+        self.info = info = _checked_info(info)
+        self.method: str = info["method"]
+        self.profile: str | None = info["profile"]
+        self.settings: dict[str, Any] = info["settings"]
+        self.versions: dict[str, str] = info["versions"]
+        self.sites: list[str] = info["sites"]
+        self.classes: list[str] = info["classes"]
+        self.kind: str = info["kind"]
+        self.synthetic = bool(info["synthetic"])
+        self.gmacs: float | None = info["gmacs"]
+        self.inference_gmacs: float | None = info["inference_gmacs"]
+        self.total_gmacs: float | None = info["total_gmacs"]
+        self.seconds: float | None = info["seconds"]
+        federated = self.kind == "federation"
+        self.bytes: int | None = info.get("bytes") if federated else None
+
 # %% ../../nbs/3_scoring/20_results.ipynb #5cad2ac8
 def _extra_columns(table: pd.DataFrame, classes: list[str]) -> dict[str, str]:
     own = {"stage", *(f"p_{name}" for name in classes)}
@@ -186,32 +207,19 @@ def _read(folder: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
         raise InputError(f"{folder / 'predictions.csv'}: {cause}.") from error
     return table, content
 
-# %% ../../nbs/3_scoring/20_results.ipynb #bbe317d3
-class Results(_Summary):
+# %% ../../nbs/3_scoring/20_results.ipynb #dc7fbfe0
+class Results(_Facts, _Summary):
     """Per-image predictions after each stage, and the scores that follow from them."""
 
     def __init__(self, predictions: pd.DataFrame, info: Mapping[str, Any]) -> None:
-        self.info = info = _checked_info(info)
-        self.method: str = info["method"]
-        self.profile: str | None = info["profile"]
-        self.settings: dict[str, Any] = info["settings"]
-        self.versions: dict[str, str] = info["versions"]
-        self.sites: list[str] = info["sites"]
-        self.classes: list[str] = info["classes"]
-        self.kind: str = info["kind"]
-        self.synthetic = bool(info["synthetic"])
-        self.gmacs: float | None = info["gmacs"]
-        self.inference_gmacs: float | None = info["inference_gmacs"]
-        self.total_gmacs: float | None = info["total_gmacs"]
-        self.seconds: float | None = info["seconds"]
+        _Facts.__init__(self, info)
         in_turn, joint = self.kind == "run", self.kind == "federation"
-        self.bytes: int | None = info.get("bytes") if joint else None
         self.predictions = table = checked(
             predictions, self.sites, self.classes, in_turn
         )
         bootstrap = Bootstrap(table, joint=joint)
         self.scores = Scores(table, self.sites, self.classes, in_turn, bootstrap)
-        super().__init__(**_summary(self.scores, info))
+        _Summary.__init__(self, **_summary(self.scores, self.info))
 
     @cached_property
     def _areas(self) -> Floats:

@@ -110,7 +110,7 @@ def checked(
     _require(~np.isnan(confidence_of(table)), table["prediction"], "has no probability")
     if in_turn:
         _check_stages(table, sites)
-    return table
+    return table.copy()  # in one block: pandas warns of hundreds of loose columns
 
 # %% ../../nbs/3_scoring/05_scores.ipynb #6c67b6d3
 @dataclass(frozen=True)

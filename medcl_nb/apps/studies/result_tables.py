@@ -24,7 +24,7 @@ class Table:
 
     __repr__ = _repr_markdown_
 
-
+# %% ../../../nbs/9_apps/studies/31_result_tables.ipynb #9d071767
 def figures(values: Iterable[float], form: str = ".3f") -> list[str]:
     """Numbers as text, with a dash for a missing one."""
     return ["–" if pd.isna(value) else format(value, form) for value in values]

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from .trust_plots import trust_figure
 
 from ..breakdown import referral_counts
 from ..intervals import Estimate, percentile_interval
 from ..metrics import Floats, average_accuracy, cara, known_mean, ratio
 from .pages import render, used_settings
 from .plots import embedded, forgetting_curves
+from .trust_plots import trust_figure
 from ..scores import Panel, Scores
 from ..tasks import task_table
 
@@ -49,10 +49,12 @@ def _misses(scores: Scores) -> list[dict[str, Any]]:
 def _answers(scores: Scores) -> dict[str, Any]:
     sites, by_site = pd.Index(scores.sites), scores.final.groupby("site", sort=False)
     classes, patients = pd.Index(scores.classes), scores.pooled.patients_with
+    earlier = enumerate(sites[:-1] if scores.in_turn else [])
     return {
         "lead": percentile_interval(scores.draws["faa"] - scores.draws["majority"]),
         "no_better": list(sites[scores.accuracy[-1] <= scores.majority]),
         "misses": _misses(scores),
+        "harmed": [site for at, site in earlier if scores.change(at).high < 0],
         "judged": referral_counts(scores.final).sum(),
         "referrals": {site: referral_counts(cases) for site, cases in by_site},
         "rare": list(classes[(patients > 0) & (patients < 20)]),
