@@ -18,6 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ..base.errors import InputError, choices
+from .labels import is_missing
 from .sites import Site
 
 # %% ../../nbs/2_data/16_fields.ipynb #1ba9560f
@@ -65,21 +66,21 @@ def phrases(fields: Fields) -> str:
     """A case's fields as one text."""
     return "; ".join(f"{name}: {value}" for name, value in fields.items())
 
-# %% ../../nbs/2_data/16_fields.ipynb #893b6fc8
-_YES = "yes y true ja j oui vrai sim si sí sì wahr waar vero verdadero verdadeiro "
-_YES += "tak evet да истина はい 是"
-_NO = "no n false nein nee nej nei non faux não nao falsch onwaar falso "
-_NO += "nie hayır нет ложь いいえ 否"
-_NOT_KNOWN = (
-    "na|n/a|n.a.|#n/a|<na>|nan|nat|null|\\n|missing|?|.|--|—|unk|unknown|not known|"
-    "not available|not recorded|not reported|not applicable|unbekannt|inconnu|"
-    "desconocido|desconhecido|不明"
-)
-_PLAIN = (
-    dict.fromkeys(_YES.split(), "1")
-    | dict.fromkeys(_NO.split(), "0")
-    | dict.fromkeys(_NOT_KNOWN.split("|"), "")
-)
+# %% ../../nbs/2_data/16_fields.ipynb #5c25c028
+_SPELLINGS = {
+    "1": """yes, y, true, ja, j, oui, vrai, sim, si, sí, sì, wahr, waar, vero,
+        verdadero, verdadeiro, tak, evet, да, истина, はい, 是""",
+    "0": """no, n, false, nein, nee, nej, nei, non, faux, não, nao, falsch, onwaar,
+        falso, nie, hayır, нет, ложь, いいえ, 否""",
+    "": """unk, unknown, not known, not reported, not applicable, unbekannt, inconnu,
+        desconocido, desconhecido, 不明""",
+    "-": "-, –",  # "negative" in a column of + and -
+}
+_PLAIN = {
+    spelling.strip(): plain
+    for plain, spellings in _SPELLINGS.items()
+    for spelling in spellings.split(",")
+}
 _NUMBER = re.compile(r"[-+]?(\d{1,9}([.,]\d*)?|[.,]\d+)([eE][-+]?0?\d)?")
 
 # %% ../../nbs/2_data/16_fields.ipynb #467b7f69
@@ -93,7 +94,7 @@ def plain_value(cell: str) -> str:
     text = _tidy(unicodedata.normalize("NFKC", cell).casefold().replace("−", "-"))
     if (number := as_number(text)) is not None:
         return f"{number + 0:.9g}"  # adding 0 drops the sign of -0
-    return _PLAIN.get(text, text)
+    return _PLAIN.get(text, "" if is_missing(text) else text)
 
 # %% ../../nbs/2_data/16_fields.ipynb #bc012953
 def plain_fields(fields: Fields) -> Fields:
@@ -129,7 +130,7 @@ def warn_of_giveaways(site: Site, names: Sequence[str]) -> None:
     for name in names:
         values = pd.Series([row.get(name, "") for row in rows], dtype=object)
         if _predicts(values, labels) or _names_class(values, labels):
-            site._record.tell(
+            site.tell(
                 f"{site.cases['file'].iloc[0]}: the column {name!r} gives the label "
                 "away. Unless it is known before the diagnosis, take it out of "
                 "--text-columns."
