@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +29,9 @@ class _SiteSums(nn.Module):
     def __init__(self, width: int, stage: Stage) -> None:
         super().__init__()
         self.columns = task_columns(stage)
-        self.register_buffer("gram", torch.zeros(width * (width + 1) // 2).double())
+        # NumPy's zeros take no memory until they are written to.
+        gram = np.zeros(width * (width + 1) // 2)
+        self.register_buffer("gram", torch.from_numpy(gram))
         self.register_buffer("cross", torch.zeros(width, len(self.columns)).double())
 
 
@@ -52,7 +55,7 @@ class Ridge(Method):
     ) -> None:
         super().__init__(backbone)
         self.text_columns = tuple(name.strip() for name in text_columns or ())
-        depth = len(backbone.blocks)
+        depth = len(backbone.widths)
         quarters = [math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)]
         self.read, self.balance = sorted(set(blocks or quarters)), balance
         require(
@@ -66,22 +69,15 @@ class Ridge(Method):
         self.fields = (
             field_features([], self.text_columns).shape[1] if text_columns else 0
         )
-        width = len(self.read) * backbone.width + self.fields + 1
+        width = sum(backbone.widths[block] for block in self.read) + self.fields + 1
         self.register_buffer("weights", torch.zeros(width, 0).double())
 
-    def _tokens(self, images: Tensor) -> Tensor:
-        tokens, found = self.backbone.embed(images), []
-        for number in range(self.read[-1] + 1):
-            tokens = self.backbone.blocks[number](
-                tokens, only=0 if number == self.read[-1] else None
-            )
-            if number in self.read:
-                found.append(self.backbone.norm(tokens[:, 0]))
-        return torch.cat(found, dim=1)
+    def appearance(self, images: Tensor) -> Tensor:
+        return self.backbone.pooled(images, self.read, ["cls"])[-1]
 
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         """`(images, features + 1)` in float64; the last is the constant 1."""
-        tokens = self.backbone.frozen(images, f"cls {self.read}", self._tokens)
+        tokens = torch.cat(self.backbone.pooled(images, self.read, ["cls"]), dim=1)
         if self.fields:
             numbers = field_features(fields or [{}] * len(images), self.text_columns)
             tokens = torch.cat([tokens, torch.from_numpy(numbers).to(images.device)], 1)
@@ -146,6 +142,8 @@ class Ridge(Method):
         values = first + 2 * torch.arange(len(self.text_columns) * bool(fields))
         given = values + 1  # the features that say whether there is a number
         means = (gram[values, -1] / gram[given, -1].clamp(min=1))[:, None]
+        ticks = gram[values, values] == gram[values, -1]  # 0 and 1: their own squares
+        means[ticks & (means[:, 0] > 0) & (means[:, 0] < 1)] = 0.5
         for sums in gram, gram.T, cross:
             sums[values] -= means * sums[given]
         weights = fit_classifier(gram, cross, self.balance, fields)
