@@ -83,31 +83,14 @@ def _require_room(config: Any, pixels: int) -> None:
     expected = f"about {most} at most, for one image to fit in this machine's memory"
     require(most == pixels, "pixels", pixels, expected)
 
-# %% ../../nbs/4_models/03_encoder.ipynb #3ceaeb43
-class _Frozen(nn.Module):
+# %% ../../nbs/4_models/03_encoder.ipynb #a8f49dc8
+class _Cached(nn.Module):
     weight_hash: str
-    image_bytes: int  # the memory that one image takes on its way through
     _cache: Cache | None = None
-    _patch_share = 1.0
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
-
-    def frozen(
-        self, images: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """`compute(images)`, which depends on the encoder and `recipe` alone."""
-        most = max(1, _room(self.device) // self.image_bytes)
-
-        @torch.no_grad()
-        def in_parts(new: Tensor) -> Tensor:
-            return torch.cat([compute(part) for part in new.split(most)]).float()
-
-        if self._cache is None:
-            return in_parts(images)
-        contents = [image.numpy().tobytes() for image in images.cpu()]
-        return self.remembered(contents, recipe, lambda new: in_parts(images[new]))
 
     @torch.no_grad()
     def remembered(
@@ -130,8 +113,32 @@ class _Frozen(nn.Module):
         joined = torch.frombuffer(bytearray().join(rows), dtype=torch.float32)
         return joined.view(len(contents), -1).to(self.device)
 
-# %% ../../nbs/4_models/03_encoder.ipynb #c1f2f883
-class _Shared(_Frozen):
+# %% ../../nbs/4_models/03_encoder.ipynb #e9ea5811
+class _Frozen(_Cached):
+    widths: list[int]  # of each block's features
+    image_bytes: int  # the memory that one image takes on its way through
+    _patch_share = 1.0
+
+    def most_images(self, gradients: bool = False) -> int:
+        """The largest batch that memory holds. Gradients keep every block's work."""
+        share = max(1, len(self.widths) // 6) if gradients else 1
+        return max(1, _room(self.device) // (share * self.image_bytes))
+
+    def frozen(
+        self, images: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`compute(images)`, which depends on the encoder and `recipe` alone."""
+        most = self.most_images()
+
+        @torch.no_grad()
+        def in_parts(new: Tensor) -> Tensor:
+            return torch.cat([compute(part) for part in new.split(most)]).float()
+
+        if self._cache is None:
+            return in_parts(images)
+        contents = [image.numpy().tobytes() for image in images.cpu()]
+        return self.remembered(contents, recipe, lambda new: in_parts(images[new]))
+
     @contextmanager
     def running(
         self, precision: Precision, patch_share: float = 1, cache: Cache | None = None
@@ -154,12 +161,11 @@ class _Shared(_Frozen):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-# %% ../../nbs/4_models/03_encoder.ipynb #e2651502
-class Encoder(_Shared):
+# %% ../../nbs/4_models/03_encoder.ipynb #bb139fc9
+class Encoder(_Frozen):
     """A frozen image model, by hub id or local folder."""
 
-    widths: list[int]  # of each block's features
-    width: int  # of the last block's
+    width: int  # of the last block's features
 
     def __init__(
         self, name: str, pixels: int, revision: str | None = None, view: View = "centre"
