@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import os
+import re
+import shutil
 import socket
 import sys
 import time
@@ -14,6 +16,7 @@ import pytest
 import torch
 from conftest import PRELOADED
 from safetensors.torch import load_file
+from test_format_1 import FIXTURE, NORTH, SOUTH, WEST, assert_answers
 
 from medcl_nb import federate, invite
 from medcl_nb.apps.cli import main
@@ -215,3 +218,23 @@ def test_a_simulation_is_repeated_from_its_model(
         centre.ends()
     assert "left out" in hub.ends()
     assert_simulated(two, method, **settings)
+
+
+@pytest.mark.parametrize("method", ["ridge", "powderless"])
+def test_a_federation_of_format_1_ends_as_it_did(start, join, address, method):
+    shutil.copytree(FIXTURE / f"unfinished/serve-{method}", ".", dirs_exist_ok=True)
+    for name in "backbone", "text-backbone":
+        shutil.copytree(FIXTURE / name, name)
+    for path in Path("hub/federation.json"), *Path("hub/invitations").iterdir():
+        moved = re.sub(r"127\.0\.0\.1:\d+", address, path.read_text("utf-8"))
+        path.write_text(moved, "utf-8")  # to a port that is free
+    text = ["--text-columns=itch,bleeds,age,region", "--text-backbone=text-backbone"]
+    flags = text if method == "powderless" else []
+    hub = start("serve", "hub")
+    a = join("A", [SOUTH, WEST], *flags, weights="backbone")
+    b = join("B", [NORTH], *flags, weights="backbone")
+    for running in hub, a, b:
+        running.ends()
+    assert "sent again" in Path("A/sent.log").read_text("utf-8")
+    for name in "AB":
+        assert_answers(Path(name), f"serve-{method}-{name}")
