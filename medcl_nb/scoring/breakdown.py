@@ -126,5 +126,5 @@ def group_table(scores: Scores) -> pd.DataFrame:
         {"column": str(column)[3:], "group": group, **_group_scores(scores, cases)}
         for column in final
         if str(column).startswith("by_")
-        for group, cases in final.groupby(_groups(final[column]))
+        for group, cases in final.groupby(_groups(final[column]), observed=True)
     )

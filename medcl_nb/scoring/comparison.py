@@ -170,11 +170,12 @@ def _check(runs: Sequence[Run]) -> None:
         log.warning(f"The folds of {method} overlap: {again} test cases are repeats.")
 
 
-def _averages(runs: Sequence[Run], classes: list[str]) -> dict[str, _Average]:
+def _averages(runs: Sequence[Run]) -> dict[str, _Average]:
     if not runs:
         return {}
     cases = pd.concat(map(_cases, runs), ignore_index=True)
     bootstrap = Bootstrap(cases, joint=runs[0].results.kind == "federation")
+    classes = list(dict.fromkeys(name for run in runs for name in run.results.classes))
     averages = {}
     for method in dict.fromkeys(run.method for run in runs):
         own = [run for run in runs if run.method == method]
@@ -194,6 +195,23 @@ def _notes(runs: Sequence[Run], failures: Sequence[Mapping[str, Any]]) -> list[s
         notes.append(f"Failed, and not counted: {'; '.join(failed)}.")
     return notes
 
+
+def _page(
+    template: str, comparison: "Comparison", averages: list[_Average], plot: str = ""
+) -> str:
+    results = [run.results for run in comparison.runs]
+    return render(
+        template,
+        rows=comparison.table.to_dict("records"),
+        differences=comparison.differences.to_dict("records"),
+        failures=comparison.failures,
+        synthetic=any(one.synthetic for one in results),
+        sites=dict.fromkeys(site for one in results for site in one.sites),
+        estimate=estimate_in,
+        averages=averages,
+        plot=plot,
+    )
+
 # %% ../../nbs/3_scoring/21_comparison.ipynb #d9b3ea87
 class Comparison:
     """Finished runs side by side. Each failure has a `method`, `run` and `error`."""
@@ -203,10 +221,7 @@ class Comparison:
     ) -> None:
         self.runs = list(runs)
         self.failures = [dict(failure) for failure in failures]
-        self._classes = list(
-            dict.fromkeys(name for run in runs for name in run.results.classes)
-        )
-        by_method = _averages(runs, self._classes)
+        by_method = _averages(runs)
         self._averages = averages = list(by_method.values())
         rows = [_row(method, average) for method, average in by_method.items()]
         differences = [_difference(other, averages[0]) for other in averages[1:]]
@@ -230,24 +245,8 @@ class Comparison:
         write_csv(out / "differences.csv", self.differences)
         write_text(out / "table.md", markdown_table(self.table, notes))
         write_text(out / "table.tex", latex_table(self.table, notes))
-        page = self._render("comparison.jinja", embedded(self.plot()))
+        page = _page("comparison.jinja", self, self._averages, embedded(self.plot()))
         write_text(out / "report.html", page)
-
-    def _render(self, template: str, plot: str = "") -> str:
-        return render(
-            template,
-            rows=self.table.to_dict("records"),
-            differences=self.differences.to_dict("records"),
-            estimate=estimate_in,
-            averages=self._averages,
-            failures=self.failures,
-            synthetic=any(run.results.synthetic for run in self.runs),
-            sites=dict.fromkeys(
-                site for run in self.runs for site in run.results.sites
-            ),
-            classes=self._classes,
-            plot=plot,
-        )
 
     def __repr__(self) -> str:
         shown = ["method", "runs", "faa", "majority", "faf", "bwt", "worst_recall"]
@@ -255,4 +254,4 @@ class Comparison:
         return "\n".join([table, *_notes(self.runs, self.failures)])
 
     def _repr_html_(self) -> str:
-        return self._render("comparison_card.jinja")
+        return _page("comparison_card.jinja", self, self._averages)

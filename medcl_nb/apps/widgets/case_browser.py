@@ -7,7 +7,7 @@ __all__ = ['CaseBrowser']
 
 # %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #1337d906
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr
 from functools import lru_cache
 from typing import Any
@@ -48,6 +48,13 @@ def _stepper(label: str, menu: Any, step: int) -> Any:
     button.on_click(move)
     return button
 
+
+def _keep_fields(case: pd.DataFrame, kept: Sequence[str]) -> None:
+    """Leave only the `kept` fields in a table of one case."""
+    case["fields"] = pd.Series([{name: case["fields"][0][name] for name in kept}])
+    if not (kept or case["path"][0] or case["problem"][0]):
+        case["problem"] = "the case has no image, and no field is switched on."
+
 # %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #224d953f
 class CaseBrowser(Live):
     """A model's answer and explanation for each of `inputs`, as for `predict`."""
@@ -86,11 +93,7 @@ class CaseBrowser(Live):
     def _explained(self, row: int, kept: tuple[str, ...]) -> Explanation:
         case = self._inputs.iloc[[row]].reset_index(drop=True)
         if self.fields:
-            case["fields"] = pd.Series(
-                [{name: case["fields"][0][name] for name in kept}]
-            )
-            if not (kept or case["path"][0] or case["problem"][0]):
-                case["problem"] = "the case has no image, and no field is switched on."
+            _keep_fields(case, kept)
         with redirect_stderr(io.StringIO()):  # no progress bar for one image
             answer = self._referee.predict(case).iloc[0]
         return explain_case(self._referee, case.iloc[0], answer, self._grid)
