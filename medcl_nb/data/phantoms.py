@@ -60,16 +60,28 @@ class _Camera:
 
 
 _CAMERAS = {
-    "synthetic-clear": _Camera(
-        (1.0, 1.0, 1.0), blur=0.0, vignette=0.0, grain=0.0, detail=1.0
-    ),
+    "synthetic-clear": _Camera((1, 1, 1), blur=0, vignette=0, grain=0, detail=1),
     "synthetic-soft": _Camera(
-        (0.85, 0.95, 1.2), blur=0.008, vignette=0.8, grain=0.0, detail=0.6
+        (0.85, 0.95, 1.2), blur=0.008, vignette=0.8, grain=0, detail=0.6
     ),
     "synthetic-grainy": _Camera(
-        (1.1, 0.9, 0.7), blur=0.0, vignette=0.2, grain=0.03, detail=3.5
+        (1.1, 0.9, 0.7), blur=0, vignette=0.2, grain=0.03, detail=3.5
     ),
 }
+
+# %% ../../nbs/2_data/20_phantoms.ipynb #620db04a
+def _draw(
+    path: Path, camera: _Camera, malignant: bool, size: int, random: np.random.Generator
+) -> None:
+    with replacing(path) as partial:
+        scene = _lesion(random, malignant, size, camera.detail)
+        camera.photograph(scene, random).save(partial, "PNG")
+
+
+def _describe(site: Path, table: pd.DataFrame) -> Path:
+    write_csv(site / "labels.csv", table)
+    write_text(site / "site.toml", "synthetic = true\n")
+    return site
 
 # %% ../../nbs/2_data/20_phantoms.ipynb #57ebb8c7
 def write_phantom_sites(
@@ -83,17 +95,11 @@ def write_phantom_sites(
             random = np.random.default_rng([seed, number, case])
             malignant = case // 2 % 2 == 1
             image = f"images/case-{number}-{case:04}.png"
-            with replacing(site / image) as partial:
-                scene = _lesion(random, malignant, size, camera.detail)
-                camera.photograph(scene, random).save(partial, "PNG")
+            _draw(site / image, camera, malignant, size, random)
             label = "malignant" if malignant else "benign"
             rows.append((image, label, f"patient-{number}-{case // 2}"))
-        write_csv(
-            site / "labels.csv",
-            pd.DataFrame(rows, columns=["image", "label", "patient"]),
-        )
-        write_text(site / "site.toml", "synthetic = true\n")
-        sites.append(site)
+        table = pd.DataFrame(rows, columns=["image", "label", "patient"])
+        sites.append(_describe(site, table))
     return sites
 
 # %% ../../nbs/2_data/20_phantoms.ipynb #f7d10dc5
@@ -104,9 +110,8 @@ def write_phantom_cases(
     site, rows = Path(folder) / "synthetic-cases", []
     for case in range(images):
         random, kind = np.random.default_rng([seed, len(_CAMERAS), case]), case // 2 % 4
-        with replacing(site / (image := f"images/case-{case:04}.png")) as partial:
-            scene = _lesion(random, kind > 1, size, 1)
-            _CAMERAS["synthetic-clear"].photograph(scene, random).save(partial, "PNG")
+        image = f"images/case-{case:04}.png"
+        _draw(site / image, _CAMERAS["synthetic-clear"], kind > 1, size, random)
         itches = (kind % 2 == 1) == (random.random() < 0.9)
         rows.append(
             {
@@ -118,6 +123,4 @@ def write_phantom_cases(
                 "region": random.choice(["forearm", "back", "face"]),
             }
         )
-    write_csv(site / "labels.csv", pd.DataFrame(rows))
-    write_text(site / "site.toml", "synthetic = true\n")
-    return site
+    return _describe(site, pd.DataFrame(rows))

@@ -19,7 +19,7 @@ from medcl_nb.methods.os_prompt import (
 from ..models.backbone import Backbone
 from ..models.unified_pool import Rows
 
-# %% ../../nbs/6_methods/09_coda_prompt.ipynb #4d9ab31a
+# %% ../../nbs/6_methods/09_coda_prompt.ipynb #89896e1a
 class AttendedPool(PrefixPool):
     """A pool of prefixes whose entries each weigh the query's features."""
 
@@ -32,16 +32,15 @@ class AttendedPool(PrefixPool):
         add_orthogonal(self.attention, entries, self.width)
 
     def weights(self, queries: Tensor) -> Tensor:
-        return torch.cosine_similarity(
-            queries[:, None] * self.attention(), self.keys(), dim=-1
-        )
+        attended = queries[:, None] * self.attention()  # (images, entries, width)
+        return torch.cosine_similarity(attended, self.keys(), dim=-1)
 
 
 def orthogonality(rows: Tensor) -> Tensor:
     """How far `rows` are from orthonormal."""
     return (rows @ rows.T - torch.eye(len(rows), device=rows.device)).square().mean()
 
-# %% ../../nbs/6_methods/09_coda_prompt.ipynb #6a91247b
+# %% ../../nbs/6_methods/09_coda_prompt.ipynb #699c0912
 class CodaPrompt(OSPrompt):
     """Decomposed, attention-weighted prefixes."""
 

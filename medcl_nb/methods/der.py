@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from ..base.settings import require
+from ..base.ranges import above_zero
 from ..data.batches import Batch
 from .contract import Stage
 from .sequential import Sequential
 from ..models.backbone import Backbone
 
-# %% ../../nbs/6_methods/10_der.ipynb #49c46195
+# %% ../../nbs/6_methods/10_der.ipynb #863f04fd
 class _Reservoir(nn.Module):
     images: Tensor
     labels: Tensor
@@ -37,9 +37,8 @@ class _Reservoir(nn.Module):
         self.logits, self.known = pad(self.logits, new), pad(self.known, new)
 
     def offer(self, images: Tensor, labels: Tensor, logits: Tensor) -> None:
-        for number, seen in enumerate(
-            range(int(self.seen), int(self.seen) + len(logits))
-        ):
+        for number in range(len(logits)):
+            seen = int(self.seen) + number
             slot = seen if seen < len(self.images) else int(torch.randint(seen + 1, ()))
             if slot < len(self.images):
                 self.images[slot], self.labels[slot] = images[number], labels[number]
@@ -49,7 +48,7 @@ class _Reservoir(nn.Module):
     def draw(self, count: int) -> Tensor:
         return torch.randint(min(int(self.seen), len(self.images)), (count,))
 
-# %% ../../nbs/6_methods/10_der.ipynb #9ecdbbe8
+# %% ../../nbs/6_methods/10_der.ipynb #bd65aaff
 class DerPlusPlus(Sequential):
     """Dark experience replay, with labels."""
 
@@ -66,7 +65,7 @@ class DerPlusPlus(Sequential):
         beta: float = 0.5,
     ) -> None:
         super().__init__(backbone, trained_blocks, block_lr_scale)
-        require(buffer_size > 0, "buffer_size", buffer_size, "above 0")
+        above_zero("buffer_size", buffer_size)
         self.alpha, self.beta = alpha, beta
         self.memory = _Reservoir(buffer_size, backbone.preprocessing.pixels)
 
@@ -82,8 +81,7 @@ class DerPlusPlus(Sequential):
             gaps = (self(memory.images[first]) - memory.logits[first]).square()
             known = memory.known[first]
             loss = loss + self.alpha * (gaps * known).sum() / known.sum()
-            loss = loss + self.beta * cross_entropy(
-                self(memory.images[second]), memory.labels[second]
-            )
+            replayed = self(memory.images[second])
+            loss = loss + self.beta * cross_entropy(replayed, memory.labels[second])
         memory.offer(*map(batch.whole, (batch.images, batch.labels, logits)))
         return loss

@@ -8,15 +8,33 @@ __all__ = ['DualPrompt']
 # %% ../../nbs/6_methods/08_dualprompt.ipynb #afe78db1
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
-from ..base.settings import require
+from ..base.ranges import above_zero, between, even
 from ..data.batches import Batch
 from .contract import Fit, Method, Stage
 from ..models.backbone import Backbone
 from ..models.heads import Head
 from ..models.unified_pool import Rows, cosines
 
-# %% ../../nbs/6_methods/08_dualprompt.ipynb #f305c05d
+# %% ../../nbs/6_methods/08_dualprompt.ipynb #e4b8e3d7
+def _joined(experts: Tensor) -> Tensor:
+    """From `(images, experts, blocks, 2, tokens, width)` to a prefix for each block."""
+    return experts.permute(2, 0, 3, 1, 4, 5).flatten(2, 4)
+
+
+def _features(
+    backbone: Backbone, images: Tensor, shared: Tensor, experts: Tensor
+) -> Tensor:
+    """The final, normed CLS, under the shared prefixes and then the experts'."""
+    prefixes = [*shared[:, None].expand(-1, len(images), -1, -1), *_joined(experts)]
+    tokens = backbone.embed(images)
+    for block, prefix in zip(backbone.blocks, prefixes, strict=False):
+        tokens = block(tokens, prefix=prefix)
+    features: Tensor = backbone.norm(backbone.finish(tokens, len(prefixes)))
+    return features
+
+# %% ../../nbs/6_methods/08_dualprompt.ipynb #ee482bfd
 class DualPrompt(Method):
     """Shared and expert prefixes."""
 
@@ -29,29 +47,15 @@ class DualPrompt(Method):
         expert_blocks: int = 3,
     ) -> None:
         super().__init__(backbone)
-        length, depth, counts = (
-            prefix_length,
-            len(backbone.blocks),
-            (shared_blocks, expert_blocks),
-        )
-        require(top_k > 0, "top_k", top_k, "above 0")
-        require(
-            length > 0 and length % 2 == 0, "prefix_length", length, "even and above 0"
-        )
-        fits = min(counts) > 0 and sum(counts) <= depth
-        require(
-            fits, "shared_blocks and expert_blocks", counts, f"above 0, within {depth}"
-        )
+        depth, width = len(backbone.blocks), backbone.width
+        above_zero("top_k", top_k)
+        even("prefix_length", prefix_length)
+        between("shared_blocks", shared_blocks, 1, depth - 1)
+        between("expert_blocks", expert_blocks, 1, depth - shared_blocks)
         self.top_k = top_k
-        self.expert_shape = (
-            expert_blocks,
-            2,
-            length // 2,
-            backbone.width,
-        )  # keys, values
-        self.shared = nn.Parameter(torch.rand(shared_blocks, length, backbone.width))
-        self.keys, self.experts = Rows(), Rows()
-        self.head = Head(backbone.width)
+        self.expert_shape = (expert_blocks, 2, prefix_length // 2, width)
+        self.shared = nn.Parameter(torch.rand(shared_blocks, prefix_length, width))
+        self.keys, self.experts, self.head = Rows(), Rows(), Head(width)
 
     def grow(self, stage: Stage) -> None:
         self.keys.add(torch.rand(self.top_k, self.backbone.width))
@@ -60,16 +64,8 @@ class DualPrompt(Method):
 
     def classify(self, images: Tensor, experts: Tensor) -> Tensor:
         """Logits, given each image's experts `(images, top_k, *expert_shape)`."""
-        shared = self.shared[:, None].expand(-1, len(images), -1, -1)
-        own = experts.permute(2, 0, 3, 1, 4, 5).flatten(
-            2, 4
-        )  # all keys, then all values
-        tokens, prefixes = self.backbone.embed(images), [*shared, *own]
-        for block, prefix in zip(self.backbone.blocks, prefixes, strict=False):
-            tokens = block(tokens, prefix=prefix)
-        logits: Tensor = self.head(
-            self.backbone.norm(self.backbone.finish(tokens, len(prefixes)))
-        )
+        features = _features(self.backbone, images, self.shared, experts)
+        logits: Tensor = self.head(features)
         return logits
 
     def choose(self, images: Tensor) -> Tensor:
@@ -81,12 +77,9 @@ class DualPrompt(Method):
 
     def loss(self, batch: Batch) -> Tensor:
         own = self.experts.newest.expand(len(batch.images), -1, *self.expert_shape)
-        error = nn.functional.cross_entropy(
-            self.classify(batch.images, own), batch.labels
-        )
-        return (
-            error + (1 - cosines(self.backbone(batch.images), self.keys.newest)).mean()
-        )
+        error = cross_entropy(self.classify(batch.images, own), batch.labels)
+        closeness = cosines(self.backbone(batch.images), self.keys.newest)
+        return error + (1 - closeness).mean()
 
     def phases(self) -> list[Fit]:
         trained = [self.shared, self.keys.newest, self.experts.newest]

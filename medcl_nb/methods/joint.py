@@ -21,7 +21,7 @@ from .contract import Stage
 from .sequential import Sequential
 from ..models.backbone import Backbone
 
-# %% ../../nbs/6_methods/14_joint.ipynb #38e64ded
+# %% ../../nbs/6_methods/14_joint.ipynb #054cd55c
 class _Shelf(nn.Module):
     pixels: Tensor
     labels: Tensor
@@ -30,9 +30,8 @@ class _Shelf(nn.Module):
         super().__init__()
         self.training_images = sum(stage.counts)  # the validation images follow
         count = self.training_images + stage.valid_images
-        self.register_buffer(
-            "pixels", torch.zeros(count, side, side, 3, dtype=torch.uint8)
-        )
+        shape = (count, side, side, 3)
+        self.register_buffer("pixels", torch.zeros(shape, dtype=torch.uint8))
         self.register_buffer("labels", torch.zeros(count, dtype=torch.long))
 
 
@@ -44,7 +43,17 @@ class _ShelfLoader(Loader):
         site, row = map(int, path.split())
         return self.shelves[site].pixels[row].cpu().numpy()
 
+    def cases(self) -> pd.DataFrame:
+        """All kept cases, in an order that depends on their pixels alone."""
+        rows = [
+            (f"{site} {row}", label, row < shelf.training_images)
+            for site, shelf in enumerate(self.shelves)
+            for row, label in enumerate(shelf.labels.tolist())
+        ]
+        rows.sort(key=lambda row: hashlib.sha256(self.read(row[0], "").data).digest())
+        return pd.DataFrame(rows, columns=["path", "target", "trains"])
 
+# %% ../../nbs/6_methods/14_joint.ipynb #06a7460d
 class Joint(Sequential):
     """Training on all sites pooled."""
 
@@ -81,11 +90,5 @@ class Joint(Sequential):
             loader.cache,
             tuple(self.sites),
         )
-        rows = [
-            (f"{site} {row}", label, row < shelf.training_images)
-            for site, shelf in enumerate(self.sites)
-            for row, label in enumerate(shelf.labels.tolist())
-        ]
-        rows.sort(key=lambda row: hashlib.sha256(kept.read(row[0], "").data).digest())
-        cases = pd.DataFrame(rows, columns=["path", "target", "trains"])
+        cases = kept.cases()
         return cases[cases["trains"]], cases[~cases["trains"]], kept

@@ -9,11 +9,14 @@ __all__ = ['MoEAdapters']
 from torch import Tensor, nn
 
 from .contract import Fit, Method, Stage
-from ..models.adapters import Mixture
+from ..models.adapters import Mixture, adapted_pass
 from ..models.backbone import Backbone
 from ..models.heads import Head
 
-# %% ../../nbs/6_methods/13_moe_adapters.ipynb #74bf5e72
+# %% ../../nbs/6_methods/13_moe_adapters.ipynb #04529c0c
+_WITHOUT_TEXT = "MoE-Adapters ran with a trained head, not with CLIP's text tower."
+
+
 class MoEAdapters(Method):
     """Mixture-of-experts adapters."""
 
@@ -22,19 +25,16 @@ class MoEAdapters(Method):
     ) -> None:
         super().__init__(backbone)
         self.captions: list[str] = []
-        self.image, self.text = (
-            nn.ModuleList(
-                Mixture(tower.width, bottleneck, experts) for _ in tower.blocks
-            )
-            if tower
-            else nn.ModuleList()
-            for tower in (backbone, backbone.text)
-        )
-        self.head = None if backbone.text else Head(backbone.width)
+
+        def mixtures(width: int, blocks: nn.ModuleList) -> nn.ModuleList:
+            return nn.ModuleList(Mixture(width, bottleneck, experts) for _ in blocks)
+
+        tower = backbone.text
+        self.image = mixtures(backbone.width, backbone.blocks)
+        self.text = mixtures(tower.width, tower.blocks) if tower else nn.ModuleList()
+        self.head = None if tower else Head(backbone.width)
         if self.head:
-            self.note = (
-                "MoE-Adapters ran with a trained head, not with CLIP's text tower."
-            )
+            self.note = _WITHOUT_TEXT
 
     def grow(self, stage: Stage) -> None:
         self.captions = [f"a photo of {name}." for name in stage.classes]
@@ -42,15 +42,11 @@ class MoEAdapters(Method):
             self.head.grow(len(stage.classes))
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens, tower = self.backbone.embed(images), self.backbone.text
-        for block, mixture in zip(self.backbone.blocks, self.image, strict=True):
-            tokens = block(
-                tokens, adapter=mixture, only=0 if mixture is self.image[-1] else None
-            )
-        features = self.backbone.norm(tokens[:, 0])
+        features = adapted_pass(self.backbone, self.image, images)
         if self.head:
             logits: Tensor = self.head(features)
             return logits
+        tower = self.backbone.text
         assert tower is not None
         words, ends = tower.embed(self.captions)
         for block, mixture in zip(tower.blocks, self.text, strict=True):
@@ -58,9 +54,6 @@ class MoEAdapters(Method):
         return tower.logits(features, words[range(len(words)), ends])
 
     def phases(self) -> list[Fit]:
-        own = [
-            value
-            for name, value in self.named_parameters()
-            if not name.startswith("backbone.")
-        ]
+        own = [*self.image.parameters(), *self.text.parameters()]
+        own += self.head.parameters() if self.head else []
         return [Fit(own, self.cross_entropy)]

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..base.settings import require
+from ..base.ranges import at_least, between
 from ..data.batches import Batch
 from .contract import Fit, Stage, Sweep
 from .sequential import Sequential
 from ..models.backbone import Backbone
 
-# %% ../../nbs/6_methods/11_online_ewc.ipynb #0a13bbfb
+# %% ../../nbs/6_methods/11_online_ewc.ipynb #f6986706
 class _Anchor(nn.Module):
     fisher: Tensor
     weight: Tensor
@@ -31,7 +31,23 @@ class _Anchor(nn.Module):
         rows = [0, 0] * (parameter.ndim - 1) + [0, len(parameter) - len(self.fisher)]
         self.fisher, self.weight = pad(self.fisher, rows), pad(self.weight, rows)
 
+    def penalty(self, parameter: Tensor) -> Tensor:
+        return (self.fisher * (parameter - self.weight) ** 2).sum()
 
+# %% ../../nbs/6_methods/11_online_ewc.ipynb #96b43c2d
+def _fisher_sums(method: Sequential, batch: Batch) -> list[Tensor]:
+    """For each trained parameter, the sum of p(y) times the squared gradient."""
+    trained = [parameter.requires_grad_() for parameter in method.trained()]
+    sums = [torch.zeros_like(parameter, dtype=torch.float64) for parameter in trained]
+    for tokens, label in zip(method.trunk(batch.images), batch.labels, strict=True):
+        with torch.enable_grad():
+            log_p = method.top(tokens[None])[0].log_softmax(0)[label]
+            gradients = torch.autograd.grad(log_p, trained)
+        for total, gradient in zip(sums, gradients, strict=True):
+            total += log_p.detach().exp() * gradient.square()
+    return sums
+
+# %% ../../nbs/6_methods/11_online_ewc.ipynb #4a3dbf85
 class OnlineEWC(Sequential):
     """Elastic weight consolidation with a running Fisher estimate."""
 
@@ -46,44 +62,33 @@ class OnlineEWC(Sequential):
         decay: float = 1.0,  # gamma
     ) -> None:
         super().__init__(backbone, trained_blocks, block_lr_scale)
-        require(strength >= 0, "strength", strength, "0 or more")
-        require(0 <= decay <= 1, "decay", decay, "0 to 1")
+        at_least("strength", strength, 0)
+        between("decay", decay, 0, 1)
         self.strength, self.decay = strength, decay
         self.each = [_Anchor(parameter) for parameter in self.trained()]
         self.anchors = nn.ModuleDict({"all": nn.ModuleList(self.each)})  # one file
 
+    def anchored(self) -> list[tuple[_Anchor, nn.Parameter]]:
+        return list(zip(self.each, self.trained(), strict=True))
+
     def grow(self, stage: Stage) -> None:
         super().grow(stage)
-        for anchor, parameter in zip(self.each, self.trained(), strict=True):
+        for anchor, parameter in self.anchored():
             anchor.grow(parameter)
 
     def penalty(self) -> Tensor:
-        pairs = zip(self.each, self.trained(), strict=True)
-        return torch.stack(
-            [(old.fisher * (new - old.weight) ** 2).sum() for old, new in pairs]
-        ).sum()
+        return torch.stack([old.penalty(new) for old, new in self.anchored()]).sum()
 
     def loss(self, batch: Batch) -> Tensor:
         return self.cross_entropy(batch) + self.strength * self.penalty()
 
     def statistics(self, batch: Batch) -> dict[str, Tensor]:
-        trained = [parameter.requires_grad_() for parameter in self.trained()]
-        sums = [
-            torch.zeros_like(parameter, dtype=torch.float64) for parameter in trained
-        ]
-        for tokens, label in zip(self.trunk(batch.images), batch.labels, strict=True):
-            with torch.enable_grad():
-                log_p = self.top(tokens[None])[0].log_softmax(0)[label]
-                gradients = torch.autograd.grad(log_p, trained)
-            for total, gradient in zip(sums, gradients, strict=True):
-                total += log_p.detach().exp() * gradient.square()
+        sums = _fisher_sums(self, batch)
         count = {"count": torch.ones_like(batch.labels).sum()}
         return count | {str(number): total for number, total in enumerate(sums)}
 
     def finish(self, totals: dict[str, Tensor]) -> None:
-        for number, (anchor, parameter) in enumerate(
-            zip(self.each, self.trained(), strict=True)
-        ):
+        for number, (anchor, parameter) in enumerate(self.anchored()):
             anchor.fisher.mul_(self.decay).add_(totals[str(number)] / totals["count"])
             anchor.weight.copy_(parameter)
 

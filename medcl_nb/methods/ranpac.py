@@ -10,15 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 
-from ..base.settings import require
+from ..base.ranges import above_zero
 from ..data.batches import Batch
 from .contract import Fit, Method, Stage, Sweep
-from ..models.adapters import Adapter
+from ..models.adapters import Adapter, adapted_pass
 from ..models.backbone import Backbone
 from ..models.heads import Head
 from ..models.least_squares import RidgePath
 
-# %% ../../nbs/6_methods/12_ranpac.ipynb #301d89dc
+# %% ../../nbs/6_methods/12_ranpac.ipynb #85182cd5
+def _statistics(h: Tensor, y: Tensor, held: Tensor) -> dict[str, Tensor]:
+    """The sums over all of a batch, and over its `held` rows alone."""
+    return {
+        "gram": h.T @ h,
+        "cross": h.T @ y,
+        "held count": held.sum(),
+        "held gram": h[held].T @ h[held],
+        "held cross": h[held].T @ y[held],
+    }
+
+
 def _choose_penalty(totals: dict[str, Tensor]) -> tuple[float, float]:
     """The penalty with the lowest squared error per held-out image, and that error."""
     gram, cross = totals["held gram"], totals["held cross"]
@@ -30,7 +41,7 @@ def _choose_penalty(totals: dict[str, Tensor]) -> tuple[float, float]:
         errors[penalty] = float(1 - gained / totals["held count"])
     return min(errors.items(), key=lambda pair: pair[1])
 
-
+# %% ../../nbs/6_methods/12_ranpac.ipynb #477f4097
 class _Sums(nn.Module):
     gram: Tensor
     cross: Tensor
@@ -40,8 +51,45 @@ class _Sums(nn.Module):
         self.register_buffer("gram", torch.zeros(width, width, dtype=torch.float64))
         self.register_buffer("cross", torch.zeros(width, 0, dtype=torch.float64))
 
-# %% ../../nbs/6_methods/12_ranpac.ipynb #5ef46f6a
-class RanPAC(Method):
+    def learn(self, totals: dict[str, Tensor]) -> Tensor:
+        """Add a site's `totals`, and give the weights for all sites so far."""
+        penalty, error = _choose_penalty(totals)
+        self.gram += totals["gram"]
+        self.cross += totals["cross"]
+        weights = RidgePath(self.gram, self.cross, squares=0).weights(penalty)
+        return weights * weights.shape[1] / (2 * max(error, 1e-3))
+
+# %% ../../nbs/6_methods/12_ranpac.ipynb #969388a2
+class _FirstSiteAdapters(Method):
+    def __init__(self, backbone: Backbone, bottleneck: int, lr_scale: float) -> None:
+        super().__init__(backbone)
+        self.sgd_lr_scale, self.first = lr_scale, True
+        adapters = [Adapter(backbone.width, bottleneck) for _ in backbone.blocks]
+        self.adapters, self.head = nn.ModuleList(adapters), Head(backbone.width)
+
+    def grow(self, stage: Stage) -> None:
+        self.first = stage.number == 0
+        if self.first:
+            self.head.grow(len(stage.classes))
+
+    def encode(self, images: Tensor) -> Tensor:
+        return adapted_pass(self.backbone, self.adapters, images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.encode(images))
+        return logits
+
+    def phases(self) -> list[Fit | Sweep]:
+        trained = [*self.adapters.parameters(), *self.head.parameters()]
+
+        def sgd(lr: float, _: float) -> torch.optim.Optimizer:
+            rate = lr * self.sgd_lr_scale
+            return torch.optim.SGD(trained, rate, momentum=0.9, weight_decay=5e-4)
+
+        return [Fit(trained, self.cross_entropy, sgd)] if self.first else []
+
+# %% ../../nbs/6_methods/12_ranpac.ipynb #7db7596b
+class RanPAC(_FirstSiteAdapters):
     """First-site adapters, a random lift and a ridge head."""
 
     private = ("sums",)
@@ -55,73 +103,33 @@ class RanPAC(Method):
         bottleneck: int = 64,
         sgd_lr_scale: float = 10.0,
     ) -> None:
-        super().__init__(backbone)
-        require(lift > 0, "lift", lift, "above 0")
-        require(sgd_lr_scale > 0, "sgd_lr_scale", sgd_lr_scale, "above 0")
-        self.sgd_lr_scale, self.first = sgd_lr_scale, True
-        self.adapters = nn.ModuleList(
-            Adapter(backbone.width, bottleneck) for _ in backbone.blocks
-        )
-        self.head, self.sums = Head(backbone.width), _Sums(lift)
+        above_zero("lift", lift)
+        above_zero("sgd_lr_scale", sgd_lr_scale)
+        super().__init__(backbone, bottleneck, sgd_lr_scale)
+        self.sums = _Sums(lift)
         self.register_buffer("projection", torch.randn(backbone.width, lift))
         self.register_buffer("weights", torch.zeros(lift, 0, dtype=torch.float64))
 
     def grow(self, stage: Stage) -> None:
-        self.first, classes = stage.number == 0, len(stage.classes)
-        if self.first:
-            self.head.grow(classes)
-        new = (0, classes - self.weights.shape[1])
-        self.weights, self.sums.cross = (
-            pad(self.weights, new),
-            pad(self.sums.cross, new),
-        )
-
-    def encode(self, images: Tensor) -> Tensor:
-        tokens = self.backbone.embed(images)
-        for block, adapter in zip(self.backbone.blocks, self.adapters, strict=True):
-            tokens = block(
-                tokens,
-                adapter=adapter,
-                only=0 if adapter is self.adapters[-1] else None,
-            )
-        features: Tensor = self.backbone.norm(tokens[:, 0])
-        return features
+        super().grow(stage)
+        new = (0, len(stage.classes) - self.weights.shape[1])
+        self.weights = pad(self.weights, new)
+        self.sums.cross = pad(self.sums.cross, new)
 
     def lifted(self, images: Tensor) -> Tensor:
         return (self.encode(images).double() @ self.projection.double()).relu()
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.weights.any():
-            return self.lifted(images) @ self.weights
-        logits: Tensor = self.head(self.encode(images))  # while the adapters train
-        return logits
+        if not self.weights.any():  # while the adapters train
+            return super().forward(images)
+        return self.lifted(images) @ self.weights
 
     def statistics(self, batch: Batch) -> dict[str, Tensor]:
-        h, y = (
-            self.lifted(batch.images),
-            one_hot(batch.labels, self.weights.shape[1]).double(),
-        )
-        held = batch.rows % 5 == 0
-        sums = {"gram": h.T @ h, "cross": h.T @ y, "held count": held.sum()}
-        return sums | {
-            "held gram": h[held].T @ h[held],
-            "held cross": h[held].T @ y[held],
-        }
+        labels = one_hot(batch.labels, self.weights.shape[1]).double()
+        return _statistics(self.lifted(batch.images), labels, held=batch.rows % 5 == 0)
 
     def finish(self, totals: dict[str, Tensor]) -> None:
-        penalty, error = _choose_penalty(totals)
-        self.sums.gram += totals["gram"]
-        self.sums.cross += totals["cross"]
-        weights = RidgePath(self.sums.gram, self.sums.cross, squares=0).weights(penalty)
-        self.weights = weights * weights.shape[1] / (2 * max(error, 1e-3))
-
-    def optimizer(self, lr: float, weight_decay: float) -> torch.optim.Optimizer:
-        trained = [*self.adapters.parameters(), *self.head.parameters()]
-        return torch.optim.SGD(
-            trained, lr * self.sgd_lr_scale, momentum=0.9, weight_decay=5e-4
-        )
+        self.weights = self.sums.learn(totals)
 
     def phases(self) -> list[Fit | Sweep]:
-        trained = [*self.adapters.parameters(), *self.head.parameters()]
-        adapt = [Fit(trained, self.cross_entropy, self.optimizer)] if self.first else []
-        return [*adapt, Sweep(self.statistics, self.finish)]
+        return [*super().phases(), Sweep(self.statistics, self.finish)]

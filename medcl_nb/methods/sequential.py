@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..base.settings import require
+from ..base.ranges import above_zero, between
 from ..data.batches import Batch
 from .contract import Fit, Method, Stage, Sweep
 from ..models.backbone import Backbone
 from ..models.heads import Head
 
-# %% ../../nbs/6_methods/04_sequential.ipynb #84c4e469
+# %% ../../nbs/6_methods/04_sequential.ipynb #18ed9b3d
 class Sequential(Method):
     """Plain fine-tuning of the head and the last blocks."""
 
@@ -27,13 +27,8 @@ class Sequential(Method):
     ) -> None:
         super().__init__(backbone)
         depth = len(backbone.blocks)
-        require(
-            0 <= trained_blocks <= depth,
-            "trained_blocks",
-            trained_blocks,
-            f"0 to {depth}",
-        )
-        require(block_lr_scale > 0, "block_lr_scale", block_lr_scale, "above 0")
+        between("trained_blocks", trained_blocks, 0, depth)
+        above_zero("block_lr_scale", block_lr_scale)
         self.first_trained, self.block_lr_scale = depth - trained_blocks, block_lr_scale
         self.restart()
 

@@ -9,13 +9,13 @@ __all__ = ['prompted_pass', 'UniPrompt']
 from collections.abc import Sequence
 
 import torch
-from ..base.ranges import at_least, between
-from ..models.expansion_loss import added_rows, expansion_loss
 from torch import Tensor, nn
 
+from ..base.ranges import at_least, between
 from ..data.batches import Batch
 from .contract import Fit, Method, Stage
 from ..models.backbone import Backbone
+from ..models.expansion_loss import added_rows, expansion_loss
 from ..models.heads import Head
 from ..models.unified_pool import UnifiedPool, Weighting
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-# %% ../../nbs/4_models/05_heads.ipynb #5a5f61ac
+# %% ../../nbs/4_models/05_heads.ipynb #47ea268a
 class Head(nn.Module):
     """A two-layer classifier whose classes can grow."""
 
@@ -25,10 +25,9 @@ class Head(nn.Module):
     def grow(self, classes: int) -> None:
         """Have `classes` outputs, of which the existing ones stay as they are."""
         known = len(self.bias)
-        rows = nn.init.xavier_normal_(torch.empty(classes, self.weight.shape[1]))[
-            known:
-        ]
-        self.weight = nn.Parameter(torch.cat([self.weight, rows.to(self.weight)]))
+        drawn = nn.init.xavier_normal_(torch.empty(classes, self.weight.shape[1]))
+        rows = drawn[known:].to(self.weight)
+        self.weight = nn.Parameter(torch.cat([self.weight, rows]))
         self.bias = nn.Parameter(nn.functional.pad(self.bias, (0, classes - known)))
 
     def forward(self, features: Tensor) -> Tensor:
