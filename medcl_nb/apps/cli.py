@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/9_apps/04_cli.ipynb #24981bb6
+# %% ../../nbs/9_apps/04_cli.ipynb #7a354c14
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import medcl_nb
 from .flags import CACHE, LEARNER, MODEL, make_parser
-from ..base.errors import InputError, log
+from ..base.errors import InputError, listing, log, say
 
 if TYPE_CHECKING:
     from medcl_nb.learning.learner import Learner
@@ -33,51 +33,46 @@ def _load(given: _Given) -> "Learner":
 
 
 def _federation_summary(results: "Results", tasks: Any, out: str) -> None:
-    synthetic = ", synthetic data" * results.synthetic
     shown = tasks[["centre", "site", "images", "accuracy", "majority", "ece"]]
-    print(
-        f"{results.method}, profile {results.profile}{synthetic}. By task:",
-        shown.to_string(index=False, float_format="{:.2f}".format, na_rep="-"),
-        f"FA {results.fa:.3f}, FECE {results.fece:.3f}, {results.bytes:,} bytes sent",
-        "Models: "
-        f"{', '.join(str(Path(out, name)) for name in tasks['centre'].unique())}",
-        f"Report: {Path(out) / 'report.html'}",
-        sep="\n",
-    )
+    say(shown.to_string(index=False, float_format="{:.2f}".format, na_rep="-"))
+    say(f"FA {results.fa:.3f}, FECE {results.fece:.3f}, {results.bytes:,} bytes sent")
+    folders = [str(Path(out, name)) for name in tasks["centre"].unique()]
+    say(f"Models: {listing(folders)}")
 
 
-def _summary(results: "Results", out: str) -> None:
+def _site_summary(results: "Results") -> None:
     import pandas as pd
 
-    if results.by_task is not None:
-        _federation_summary(results, results.by_task, out)
-        return
-    stages = (
-        [f"after {site}" for site in results.sites]
-        if results.kind == "run"
-        else ["accuracy"]
-    )
-    rows = [*results.accuracy, results.majority]
-    table = pd.DataFrame(rows, [*stages, "majority guess"], results.sites)
-    print(
-        f"{results.method}, profile "
-        f"{results.profile}{', synthetic data' * results.synthetic}. Accuracy by site:"
-    )
-    print(table.to_string(float_format="{:.2f}".format, na_rep="-"))
+    stages = [f"after {site}" for site in results.sites]
+    names = [*(stages if results.kind == "run" else ["accuracy"]), "majority guess"]
+    table = pd.DataFrame([*results.accuracy, results.majority], names, results.sites)
+    say(table.to_string(float_format="{:.2f}".format, na_rep="-"))
     scores = {
         "final accuracy": results.faa,
         "macro F1": results.faf,
         "backward transfer": results.bwt,
         f"recall of {results.worst_class} (the lowest)": results.worst_recall,
     }
-    print(
+    say(
         ", ".join(
             f"{name} {value:.3f}" for name, value in scores.items() if value is not None
         )
     )
-    print(f"Report: {Path(out) / 'report.html'}")
 
 
+def _summary(results: "Results", out: str) -> None:
+    title = f"{results.method}, profile {results.profile}"
+    if results.synthetic:
+        title += ", synthetic data"
+    if results.by_task is None:
+        say(f"{title}. Accuracy by site:")
+        _site_summary(results)
+    else:
+        say(f"{title}. By task:")
+        _federation_summary(results, results.by_task, out)
+    say(f"Report: {Path(out) / 'report.html'}")
+
+# %% ../../nbs/9_apps/04_cli.ipynb #f9f8396b
 def _demo(given: _Given) -> None:
     from medcl_nb.apps.demo import default_folder
 
@@ -90,7 +85,7 @@ def _check(given: _Given) -> int:
 
     as_json = given.pop("json", False)
     reports = medcl_nb.check(given.pop("site"), **given)
-    print(json.dumps(reports, indent=1) if as_json else describe(reports))
+    say(json.dumps(reports, indent=1) if as_json else describe(reports))
     problems = [problem for report in reports for problem in report["problems"]]
     return 2 if any(problem["severity"] == "error" for problem in problems) else 0
 
@@ -110,16 +105,14 @@ def _evaluate(given: _Given) -> None:
 
 def _compare(given: _Given) -> int:
     comparison = medcl_nb.compare(given.pop("site"), **given)
-    print(Path(given["out"], "table.md").read_text(encoding="utf-8"))
-    print(f"Report: {Path(given['out']) / 'report.html'}")
+    say(Path(given["out"], "table.md").read_text(encoding="utf-8"))
+    say(f"Report: {Path(given['out']) / 'report.html'}")
     return 3 if comparison.failures else 0
 
 # %% ../../nbs/9_apps/04_cli.ipynb #55ddbe45
 def _holds(folder: str, learner: "Learner") -> None:
-    print(
-        f"{folder} has learned {', '.join(learner.sites)}. Classes: "
-        f"{', '.join(learner.classes)}."
-    )
+    sites, classes = ", ".join(learner.sites), listing(learner.classes)
+    say(f"{folder} has learned {sites}. Classes: {classes}.")
 
 
 def _learn(given: _Given) -> None:
@@ -133,12 +126,12 @@ def _learn(given: _Given) -> None:
 
 def _invite(given: _Given) -> None:
     for name, path in medcl_nb.invite(given.pop("dir"), **given).items():
-        print(f"{path} holds a secret key. Give it to {name} alone.")
+        say(f"{path} holds a secret key. Give it to {name} alone.")
 
 
 def _serve(given: _Given) -> int:
     table = medcl_nb.serve(given.pop("dir"), **given)
-    print(table.to_string(index=False))
+    say(table.to_string(index=False))
     return 3 if table["status"].str.startswith("refused").any() else 0
 
 
@@ -148,30 +141,30 @@ def _join(given: _Given) -> None:
 
 def _remove_site(given: _Given) -> None:
     folder, learner = given["model"], _load(given)
-    (learner.forget(given["name"]) if "name" in given else learner.rollback()).save(
-        folder
-    )
+    if "name" in given:
+        learner.forget(given["name"])
+    else:
+        learner.rollback()
+    learner.save(folder)
     _holds(folder, learner)
 
 
 def _export(given: _Given) -> None:
     _load(given).export(given["out"])
-    print(f"{given['out']} predicts, and cannot learn further. Keep it confidential.")
+    say(f"{given['out']} predicts, and cannot learn further. Keep it confidential.")
 
 
 def _calibrate(given: _Given) -> None:
     folder = given["model"]
     calibration = _load(given).calibrate(given.pop("site"), out=folder, **given)
-    print(calibration)
+    say(calibration)
 
-
+# %% ../../nbs/9_apps/04_cli.ipynb #f2ede265
 def _tally(rows: Sequence[Any], file: str | Path, done: str) -> int:
     failed = [row for row in rows if row["status"] != "ok"]
     referred = sum(str(row["refer"]) == "True" for row in rows)
-    print(
-        f"{file}: {len(rows) - len(failed)} of {len(rows)} images {done}."
-        + f" {referred} referred to a physician." * bool(referred)
-    )
+    tail = f" {referred} referred to a physician." if referred else ""
+    say(f"{file}: {len(rows) - len(failed)} of {len(rows)} images {done}.{tail}")
     if failed:
         log.warning(
             f"{len(failed)} failed; each one's status says why. {failed[0]['image']}: "
@@ -196,20 +189,20 @@ def _experiment(given: _Given) -> None:
 
     parameters = dict(given.get("p", ())) | _take(given, ["processes"])
     if given.get("list"):
-        print(list_experiments())
+        say(list_experiments())
     elif "name" not in given or "out" not in given or "out" in parameters:
         raise InputError("Give an experiment's NAME and --out DIR, or --list.")
     else:
-        print(medcl_nb.experiment(given["name"], given["out"], **parameters))
+        say(medcl_nb.experiment(given["name"], given["out"], **parameters))
 
 
 def _bench(given: _Given) -> None:
     as_json = given.pop("json", False)
     measured = medcl_nb.bench(**given)
     if as_json:
-        print(json.dumps(measured, indent=1))
+        say(json.dumps(measured, indent=1))
         return
-    print(
+    say(
         ", ".join(
             f"{key} {value}"
             for key, value in measured.items()
@@ -217,11 +210,11 @@ def _bench(given: _Given) -> None:
         )
     )
     for name, value in measured["ratios"].items():
-        print("{:<22}{ratio:.2f}x ({low:.2f} to {high:.2f})".format(name, **value))
+        say("{:<22}{ratio:.2f}x ({low:.2f} to {high:.2f})".format(name, **value))
     for name, share in measured["share_of_peak"].items():
-        print(f"{name} in fp32 reaches {share:.0%} of the matrix-product peak")
+        say(f"{name} in fp32 reaches {share:.0%} of the matrix-product peak")
 
-
+# %% ../../nbs/9_apps/04_cli.ipynb #5c158e60
 _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "demo": _demo,
     "check": _check,
@@ -243,17 +236,43 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "bench": _bench,
 }
 
+# %% ../../nbs/9_apps/04_cli.ipynb #77d28815
+def _manifest(folder: str | None) -> bytes | None:
+    try:
+        return Path(folder, "model.json").read_bytes() if folder else None
+    except (OSError, ValueError):
+        return None
+
+
+def _advice(folder: str | None, before: bytes | None) -> str:
+    if (now := _manifest(folder)) in (before, None):
+        return "Interrupted. Run the same command again to go on."
+    names = ", ".join(site["name"] for site in json.loads(now or "")["sites"])
+    return (
+        f"Interrupted after the change was saved: {folder} holds {names}. "
+        "Do not repeat the command."
+    )
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run `medcl`, and give its exit status."""
+    folder = before = None
     try:
         given = vars(make_parser().parse_args(arguments))
         if "set" in given:
             given["set"] = dict(given["set"])
-        return _COMMANDS[given.pop("command")](given) or 0
+        if (command := given.pop("command")) in ("learn", "rollback", "forget"):
+            folder, before = given["model"], _manifest(given["model"])
+        return _COMMANDS[command](given) or 0
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        say(f"error: {error}", sys.stderr)
+    except MemoryError:
+        say("error: out of memory.", sys.stderr)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        say(f"error: {error.filename}: {error.strerror}.", sys.stderr)
     except KeyboardInterrupt:
-        print("Interrupted. Run the same command again to go on.", file=sys.stderr)
+        say(_advice(folder, before), sys.stderr)
         return 130
+    return 2

@@ -5,24 +5,25 @@
 # %% auto #0
 __all__ = ['TABLE', 'SITE', 'MODEL', 'CACHE', 'LEARNER', 'make_parser']
 
-# %% ../../nbs/9_apps/03_flags.ipynb #6b33e2aa
+# %% ../../nbs/9_apps/03_flags.ipynb #65d8fd96
 import argparse
+import typing
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..base.errors import InputError
-from ..methods.registry import BUILT_IN
+from ..base.keywords import keywords
+from ..data.options import SiteOptions, TableOptions
+from ..methods.registry import BUILT_IN, EncoderOptions, RunOptions
 
 # %% ../../nbs/9_apps/03_flags.ipynb #53cd4236
 _Flags = dict[str, dict[str, Any]]
 
 
 def _flag(text: str, kind: Any = str, **more: Any) -> dict[str, Any]:
-    return {
-        "help": text,
-        **({"action": "store_true"} if kind is bool else {"type": kind}),
-        **more,
-    }
+    if kind is bool:
+        return {"help": text, "action": "store_true"}
+    return {"help": text, "type": kind, **more}
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -31,61 +32,50 @@ def _pair(text: str) -> tuple[str, str]:
         raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
     return name.strip(), value.strip()
 
+# %% ../../nbs/9_apps/03_flags.ipynb #6d26ffe6
+class _Joining(argparse.Action):
+    def __call__(self, parser: Any, given: Any, value: Any, flag: Any = None) -> None:
+        earlier = vars(given).get(self.dest)
+        setattr(given, self.dest, f"{earlier},{value}" if earlier else value)
 
-TABLE: _Flags = {
-    "sheet": _flag("the sheet of an xlsx file"),
-    "encoding": _flag("the table's text encoding, such as cp1252"),
-    "images": _flag("the folder that the table's images lie in", metavar="DIR"),
-    "image_column": _flag("the column that names the image", metavar="NAME"),
-}
-SITE: _Flags = TABLE | {
-    "table": _flag("the label table, where a folder holds several", metavar="FILE"),
-    "label_column": _flag("the column that holds the class", metavar="NAME"),
-    "patient_column": _flag("the column that identifies the patient", metavar="NAME"),
-    "split_column": _flag("the column that says train, valid or test", metavar="NAME"),
-    "labels": _flag(
-        "merge or drop classes: 0=none,1=npdr,5=drop; or paper", metavar="MAP"
-    ),
-    "where": _flag("use only the rows with COLUMN=VALUE", metavar="FILTER"),
-    "layout": _flag("a built-in description of a public data set"),
-    "split_seed": _flag("the seed of the split (0)", int, metavar="N"),
-    "test_share": _flag("the share of patients held out (0.1)", float, metavar="SHARE"),
-    "crop": _flag("trim dark borders, as of fundus photos", bool),
-    "skip_bad": _flag("leave out rows with errors, and say which", bool),
-    "allow_one_class": _flag("accept a site with a single class", bool),
-}
-MODEL: _Flags = {
-    "method": _flag(f"{', '.join(BUILT_IN)}, or module:Class"),
-    "backbone": _flag("a DINOv2, ViT or CLIP: hub id or local folder"),
-    "text_backbone": _flag("the encoder of clinical text: hub id or local folder"),
-}
+
+_REPEATED: dict[str, Any] = dict.fromkeys(
+    ["where", "labels", "one_hot", "text_columns"], _Joining
+)
+_REPEATED |= dict.fromkeys(["table", "images"], "append")
+
+
+def _flags_of(options: Any) -> _Flags:
+    flags = {}
+    for name, (hint, about) in keywords(options).items():
+        kinds = {hint, *typing.get_args(hint)}
+        kind = next((one for one in (bool, float, int) if one in kinds), str)
+        flags[name] = _flag(
+            about.text, kind, metavar=about.metavar, action=_REPEATED.get(name)
+        )
+    return flags
+
+
+TABLE, SITE = _flags_of(TableOptions), _flags_of(SiteOptions)
+_NAME = {"name": SITE.pop("name")}  # only for commands that take one site
+MODEL = {"method": _flag(f"{', '.join(BUILT_IN)}, or module:Class")} | _flags_of(
+    EncoderOptions
+)
 CACHE: _Flags = {
     "cache": _flag(
         "keep resized images and features here; they are patient data", metavar="DIR"
     )
 }
-LEARNER: _Flags = (
-    MODEL
-    | CACHE
-    | {
-        "profile": _flag("cpu (default) or paper"),
-        "pixels": _flag("the side of the backbone's input", int, metavar="N"),
-        "epochs": _flag("the most epochs per site", int, metavar="N"),
-        "lr": _flag("the learning rate", float),
-        "batch_size": _flag("images per step", int, metavar="N"),
-        "limit": _flag("training images per site", int, metavar="N"),
-        "seed": _flag("the seed of the training", int, metavar="N"),
-        "text_columns": _flag(
-            "the clinical columns that the model reads", metavar="A,B"
-        ),
-        "set": _flag(
-            "any other setting; may be repeated",
-            _pair,
-            action="append",
-            metavar="[METHOD.]NAME=VALUE",
-        ),
-    }
+LEARNER: _Flags = MODEL | CACHE | _flags_of(RunOptions)
+LEARNER["profile"] = _flag("cpu (default), best or paper")
+LEARNER["set"] = _flag(
+    "any other setting; may be repeated",
+    _pair,
+    action="append",
+    metavar="[METHOD.]NAME=VALUE",
 )
+
+# %% ../../nbs/9_apps/03_flags.ipynb #8ff8cde1
 _NEW_CLASS: _Flags = {
     "new_class": _flag(
         "this class is new, not a misspelling; may be repeated",
@@ -113,19 +103,22 @@ _PREDICTING = (
 _OUT: _Flags = {
     "out": _flag("the folder for the results", required=True, metavar="DIR")
 }
-_BY: _Flags = {"by": _flag("also score by these columns of the table", metavar="A,B")}
+_BY: _Flags = {
+    "by": _flag(
+        "also score by these columns of the table", metavar="A,B", action=_Joining
+    )
+}
 _AT_SITE: _Flags = {
     "site": _flag(
         "whose calibration or federated head answers (the latest)", metavar="NAME"
     )
 }
-_NAME: _Flags = {"name": _flag("the site's name (default: its folder's)")}
 _JSON: _Flags = {"json": _flag("print JSON", bool)}
 
 # %% ../../nbs/9_apps/03_flags.ipynb #c0c1a3cd
 _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     "demo": (
-        "Learn three synthetic sites with UniPrompt-CL.",
+        "Show forgetting, and its absence, on three synthetic sites.",
         "",
         {
             "out": _flag("default: medcl-demo, or medcl-demo-federated", metavar="DIR"),
@@ -148,6 +141,10 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
         "model site",
         _NAME | _LEARNING,
     ),
+}
+
+# %% ../../nbs/9_apps/03_flags.ipynb #c3e0846a
+_COMMANDS |= {
     "evaluate": (
         "Score a model on each site's test split.",
         "model site+",
@@ -191,6 +188,10 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
         "model out",
         MODEL,
     ),
+}
+
+# %% ../../nbs/9_apps/03_flags.ipynb #af02631b
+_COMMANDS |= {
     "compare": (
         "Run several methods on the same splits. Resumes.",
         "site+",
@@ -227,6 +228,10 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
         | SITE
         | _NEW_CLASS,
     ),
+}
+
+# %% ../../nbs/9_apps/03_flags.ipynb #7fee6096
+_COMMANDS |= {
     "invite": (
         "Make a federation's certificate, and an invitation for each centre.",
         "dir",
@@ -266,6 +271,10 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
         | SITE
         | _NEW_CLASS,
     ),
+}
+
+# %% ../../nbs/9_apps/03_flags.ipynb #43626ca7
+_COMMANDS |= {
     "experiment": (
         "Run a packaged notebook through papermill.",
         "name?",

@@ -25,7 +25,7 @@ from ..data.check import checked
 from ..data.sites import Site
 from .checkpoint import Checkpoint, Tensors
 from .learner import Learner
-from .model import Model, can_forget, grow, stages_of
+from .model import Model, grow, stages_of
 from .processes import need_one_process
 from ..methods.contract import Fit, Method
 from ..models.checkpoints import weight_hash, write_tiny_checkpoint
@@ -44,7 +44,7 @@ def _colour_site(folder: Path, name: str, colours: dict[str, int]) -> Site:
     table = pd.DataFrame(rows, columns=["image", "label", "patient", "split"])
     return checked([Site.open(table, name=name)])[0]
 
-
+# %% ../../nbs/7_learning/21_check_method.ipynb #3d9874f3
 class _Stop(Exception):
     pass
 
@@ -103,19 +103,14 @@ def _clauses(
     accuracy = learner.learn(first).evaluate(first, all=True).faa or 0
     yield "it learns an easy site", accuracy > 0.75
     learner.save(folder / "model")
-    earlier, before, after = (
-        learner._model,
-        answers(learner),
-        answers(learner.learn(second)),
-    )
+    earlier, before = learner.model, answers(learner)
+    after = answers(learner.learn(second))
     blue = after["p_blue"].groupby(second.cases["label"]).mean()
     yield "it learns a new class at a later site", blue["blue"] > blue["red"] + 0.1
     yield "it leaves the backbone alone", weight_hash(learner.method.backbone) == frozen
-    unmoved = _unmoved(earlier, learner._model)
-    yield (
-        f"every parameter of a fit trains{f' (not {unmoved})' * bool(unmoved)}",
-        not unmoved,
-    )
+    unmoved = _unmoved(earlier, learner.model)
+    clause = "every parameter of a fit trains"
+    yield f"{clause} (not {unmoved})" if unmoved else clause, not unmoved
     yield "an answer does not depend on its batch", same(answers(learner, -1, 5), after)
     with _uncounted():
         again = Learner(method, **settings).learn(first)
@@ -135,14 +130,14 @@ def _clauses(
     exported = Learner.load(folder / "export", method)
     yield "it predicts without its private part", same(answers(exported), after)
     yield "a rollback undoes the last site", same(answers(loaded.rollback()), before)
-    if can_forget(learner._model):
+    if learner.model.can_forget:
         alone = answers(Learner(method, **settings).learn(second))
         yield (
             "forgetting a site is exact",
             same(answers(learner.forget("first")), alone),
         )
 
-
+# %% ../../nbs/7_learning/21_check_method.ipynb #5db3ee8c
 def check_method(method: str | type[Method], **settings: Any) -> list[str]:
     """Test `method` against the contract, in seconds and without a download.
 
@@ -151,22 +146,11 @@ def check_method(method: str | type[Method], **settings: Any) -> list[str]:
     need_one_process()
     passed, level = [], log.level
     log.setLevel(logging.ERROR)
+    trial: dict[str, Any] = {"pixels": 32, "epochs": 4, "batch_size": 5, "lr": 0.02}
+    trial |= {"patch_share": 1, "precision": "fp32"}
     try:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            plain_products(),
-        ):  # faster when tiny
-            trial: dict[str, Any] = {
-                "pixels": 32,
-                "epochs": 4,
-                "batch_size": 5,
-                "lr": 0.02,
-                "patch_share": 1,
-            }
-            trial |= {
-                "backbone": write_tiny_checkpoint(Path(folder, "tiny")),
-                "precision": "fp32",
-            }
+        with tempfile.TemporaryDirectory() as folder, plain_products():
+            trial["backbone"] = write_tiny_checkpoint(Path(folder, "tiny"))
             for clause, holds in _clauses(method, Path(folder), trial | settings):
                 if not holds:
                     name = getattr(method, "__name__", method)

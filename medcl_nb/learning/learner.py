@@ -5,47 +5,39 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/20_learner.ipynb #315d37c1
-import html
+# %% ../../nbs/7_learning/20_learner.ipynb #9072a429
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import pandas as pd
 
 from ..base.cache import Cache, open_cache
 from ..base.errors import InputError, progress
-from ..base.files import PathLike, locked, write_csv
-from ..base.settings import make_settings
+from ..base.files import PathLike, locked, read_json, write_csv
+from ..base.keywords import spelled_out
 from ..data.check import checked
 from ..data.inputs import list_inputs
+from ..data.options import SiteOptions, TableOptions
+from ..data.sites import SiteLike
+from .admission import admit, open_for
+from .calibrating import calibrate_site
 from medcl_nb.learning.checkpoint import (
     claimed,
+    read_checkpoint,
     refuse_other_file,
     refuse_other_model,
     unfinished,
 )
 from .explaining import explain_case, write_explanations
-from medcl_nb.learning.folder import (
-    describe,
-    read_manifest,
-    read_model,
-    refuse_contradictions,
-    write_manifest,
-    write_model,
-)
-from medcl_nb.learning.model import (
-    Model,
-    build,
-    rollback_copy,
-    rolled_back,
-    start_model,
-    without,
-)
+from .folder import open_model, save_calibrations, save_model
+from .jobs import as_begun, run_job
+from .manifest import ENCODERS, Manifest, manifest_of, read_manifest
+from .model import Model, build, loader_for, start_model
 from .prediction import predict_inputs
 from medcl_nb.learning.processes import (
     gather,
@@ -54,77 +46,27 @@ from medcl_nb.learning.processes import (
     on_first,
     together,
 )
-from .referee import Referee, calibrate_site
-from .runs import evaluate_sites, run_sites, sites_job
-from medcl_nb.learning.stage import (
-    admit,
-    fields_job,
-    job_of,
-    learn_site,
-    loader_for,
-    open_for,
-)
+from .referee import Referee
+from .runs import evaluate_sites, run_sites
+from .stage import learn_site
+from .undoing import rolled_back, without
 from ..methods.contract import Method
-from ..methods.registry import make_recipe
+from ..methods.registry import Recipe, RunOptions, chosen_settings, make_recipe
+from ..scoring.reports.pages import render
 from ..scoring.results import Results
 from ..trust.explanations import Explanation
 from ..trust.referral import check_risk
 from ..trust.site_calibration import Calibration
 
-# %% ../../nbs/7_learning/20_learner.ipynb #c0eed78c
-class Learner:
-    """One model that learns site after site, without the old images.
+# %% ../../nbs/7_learning/20_learner.ipynb #a179d966
+_Sites = SiteLike | Iterable[SiteLike]
 
-    `method` is a name or a `Method` class. `settings` are the run's and the
-    method's own, and `set` holds more of them as `[METHOD.]NAME`. `cache` names
-    a folder that keeps resized images and features between calls.
-    """
 
-    def __init__(
-        self,
-        method: str | type[Method] | None = None,
-        *,
-        profile: str | None = None,
-        cache: PathLike | Cache | None = None,
-        set: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
-        recipe = make_recipe(method, profile, settings | dict(set or {}))
-        with together():  # a download may fail in one process alone
-            self._hold(start_model(recipe), None, cache)
-
-    def _hold(
-        self, model: Model, previous: Model | None, cache: PathLike | Cache | None
-    ) -> None:
-        self._model, self._previous, self._cache = model, previous, cache
-        self._seen: dict[Path, dict[str, Any]] = {}  # manifests read or written
-
-    @classmethod
-    def load(
-        cls,
-        path: PathLike,
-        method: str | type[Method] | None = None,
-        *,
-        backbone: PathLike | None = None,
-        text_backbone: PathLike | None = None,
-        profile: str | None = None,
-        cache: PathLike | None = None,
-        set: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> Self:
-        """Open a model folder. The backbones say where their weights are now."""
-        folder = Path(path)
-        manifest = read_manifest(folder)
-        places = {"backbone": backbone, "text_backbone": text_backbone}
-        moved = {key: os.fspath(place) for key, place in places.items() if place}
-        learner = cls.__new__(cls)
-        with together():
-            learner._hold(*read_model(folder, manifest, method, moved), cache)
-        learner._seen[folder.resolve()] = manifest
-        refuse_contradictions(
-            folder, learner._model, profile, settings | dict(set or {})
-        )
-        return learner
+class _Holding:
+    _model: Model
+    _cache: PathLike | Cache | None
+    _seen: dict[Path, Manifest]  # the folders read or written, as they then were
+    _complete: Callable[[Model], Model] | None = None
 
     @property
     def sites(self) -> list[str]:
@@ -147,47 +89,119 @@ class Learner:
         return {one.site: one for one in self._model.calibrations}
 
     @property
+    def model(self) -> Model:
+        """The whole model, for the project's own studies. Its form may change."""
+        if self._complete:
+            self._model, self._complete = self._complete(self._model), None
+        return self._model
+
+    @property
     def method(self) -> Method:
         """The method as it stands, for inspection."""
-        return self._model.method
+        return self.model.method
 
+    def _ready(
+        self, precision: str | None = None, batch_size: int | None = None
+    ) -> Model:
+        """The learned model as prediction needs it, under the given settings."""
+        if not self._model.sites:
+            raise InputError("This learner has learned no site yet.")
+        changes = {"precision": precision, "batch_size": batch_size}
+        given = {name: value for name, value in changes.items() if value is not None}
+        return replace(self._model, recipe=self._model.recipe.changed(given))
+
+# %% ../../nbs/7_learning/20_learner.ipynb #2e54aedd
+class _Storing(_Holding):
+    def _learned(self) -> Model:
+        self._ready()
+        return self.model
+
+    @together()
+    def save(self, path: PathLike) -> None:
+        """Write the model folder. A kill leaves the old model or the new one."""
+        folder, model = Path(path), self._learned()
+        with locked_by_first(folder):
+            before, after = self._seen.get(folder.resolve()), manifest_of(model)
+            refuse_other_model(folder, [before, after], model.exported)
+            on_first(save_model, folder, model)
+            self._seen[folder.resolve()] = after
+            if before is None or before.sites != after.sites:
+                on_first(unfinished(folder).unlink, True)
+
+    @together()
+    def export(self, out: PathLike) -> None:
+        """Write a copy for prediction only, without `private/`."""
+        folder, model = Path(out), replace(self._ready(), exported=True)
+        with locked_by_first(folder):
+            refuse_other_model(folder, [manifest_of(model)], exporting=True)
+            on_first(save_model, folder, model)
+
+    def rollback(self) -> Self:
+        """Undo the last site."""
+        for path in map(unfinished, self._seen):
+            if path.exists():
+                raise InputError(
+                    f"A site after {self.sites[-1]} is unfinished. To drop only that, "
+                    f"delete {path}. After that, rollback would undo {self.sites[-1]}."
+                )
+        self._model = rolled_back(self._learned())
+        return self
+
+    def forget(self, name: str) -> Self:
+        """Take a site out, as if it had never been learned. Not every method can."""
+        self._model = without(self._learned(), name)
+        return self
+
+# %% ../../nbs/7_learning/20_learner.ipynb #73eddb1b
+class _Learning(_Storing):
+    @spelled_out
     @together()
     def learn(
         self,
-        site: Any,
+        site: SiteLike,
         *,
         out: PathLike | None = None,
         again: bool = False,
         new_classes: Iterable[str] = (),
-        **site_options: Any,
+        **options: Unpack[SiteOptions],
     ) -> Self:
         """Check and learn one more site. With `out`, resume from and save to there."""
-        folder = None if out is None else Path(out)
-        with nullcontext() if folder is None else locked_by_first(folder):
-            if folder is not None:
-                refuse_other_model(folder, [self._seen.get(folder.resolve())])
-            (opened,) = checked(open_for(self._model, [site], site_options))
-            model = admit(self._model, [opened], again, new_classes)
-            with open_cache(self._cache) as cache:
-                learned = learn_site(
-                    model, opened, cache, folder and unfinished(folder)
-                )
-            self._previous = rollback_copy(model)
-            self._model = learned
-            if folder is not None:
-                self.save(folder)
+        with self._writing(out) as checkpoint, open_cache(self._cache) as cache:
+            opened = open_for(self.model, [site], options)
+            (ready,) = checked(opened)
+            model = admit(self.model, [ready], again, new_classes)
+            self._model = learn_site(model, ready, cache, checkpoint)
         return self
 
+    @contextmanager
+    def _writing(self, out: PathLike | None) -> Iterator[Path | None]:
+        """Hold the folder, yield the place of its checkpoint, and save at the end."""
+        if out is None:
+            yield None
+            return
+        folder, checkpoint = Path(out), unfinished(Path(out))
+        with locked_by_first(folder):
+            refuse_other_model(folder, [self._seen.get(folder.resolve())])
+            if checkpoint.exists() and not self.sites:
+                self._model = as_begun(
+                    self._model, read_checkpoint(checkpoint)[0]["job"]
+                )
+            yield checkpoint
+            self.save(folder)
+
+# %% ../../nbs/7_learning/20_learner.ipynb #d7ad0dba
+class _Scoring(_Learning):
+    @spelled_out
     @together()
     def run(
         self,
-        sites: Any,
+        sites: _Sites,
         out: PathLike | None = None,
         *,
         again: bool = False,
         new_classes: Iterable[str] = (),
         by: str | Sequence[str] = (),
-        **site_options: Any,
+        **options: Unpack[SiteOptions],
     ) -> Results:
         """Learn `sites` in order, and test on all after each. It resumes in `out`."""
         if self.sites and not (out and Path(out, "model").resolve() in self._seen):
@@ -196,7 +210,9 @@ class Learner:
                 "learn and evaluate."
             )
         start = build(self._model.recipe, self.method.backbone)
-        opened = checked(open_for(start, sites, site_options))
+        if out is not None and (job := Path(out, "job.json")).exists():
+            start = as_begun(start, read_json(job))
+        opened = checked(open_for(start, sites, options))
         start = admit(start, opened, again, new_classes)
         place = (
             tempfile.TemporaryDirectory()
@@ -204,34 +220,28 @@ class Learner:
             else nullcontext(os.fspath(out))
         )
         with place as own, open_cache(self._cache) as cache:
-            folder = gather(own)[0]
-            results, self._model, self._previous = run_sites(
-                start, opened, Path(folder), cache, by
-            )
-        self._seen[Path(folder, "model").resolve()] = describe(self._model)
+            folder = Path(gather(own)[0])
+            results, self._model = run_sites(start, opened, folder, cache, by)
+        self._seen[(folder / "model").resolve()] = manifest_of(self._model)
         return results
 
+    @spelled_out
     @together()
     def evaluate(
         self,
-        sites: Any,
+        sites: _Sites,
         out: PathLike | None = None,
         *,
         all: bool = False,
         by: str | Sequence[str] = (),
         precision: str | None = None,
         batch_size: int | None = None,
-        **site_options: Any,
+        **options: Unpack[SiteOptions],
     ) -> Results:
         """Score the model on each site's test split, or with `all` on every case."""
-        model = self._ready(precision=precision, batch_size=batch_size)
-        opened = checked(open_for(model, sites, site_options), training=False)
-        job = (
-            job_of(model)
-            | sites_job(opened)
-            | fields_job(model, opened)
-            | {"--all": all, "the command": "evaluate"}
-        )
+        model = self._ready(precision, batch_size)
+        opened = checked(open_for(model, sites, options), training=False)
+        job = run_job(model, opened) | {"--all": all, "the command": "evaluate"}
         with (
             nullcontext() if out is None else claimed(Path(out), job),
             self._named_cache() as cache,
@@ -241,75 +251,84 @@ class Learner:
                 on_first(results.save, out)
         return results
 
+    def _named_cache(self) -> AbstractContextManager[Cache | None]:
+        """A single pass gains nothing from a cache that ends with it."""
+        return nullcontext() if self._cache is None else open_cache(self._cache)
+
+# %% ../../nbs/7_learning/20_learner.ipynb #b9d45cde
+class _Answering(_Scoring):
+    @spelled_out
     @together()
     def calibrate(
         self,
-        site: Any,
+        site: SiteLike,
         risk: float = 0.1,
         *,
         out: PathLike | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
-        **site_options: Any,
+        **options: Unpack[SiteOptions],
     ) -> Calibration:
         """Set when to refer at `site`. `out` names this model's folder, to keep it."""
-        model = self._ready(precision=precision, batch_size=batch_size)
+        model = self._ready(precision, batch_size)
         check_risk(risk)
-        folder = None if out is None else Path(out)
-        with nullcontext() if folder is None else locked_by_first(folder):
-            if folder is not None:
-                manifest = read_manifest(folder)
-                refuse_other_model(folder, [describe(model)])
-            (opened,) = checked(open_for(model, [site], site_options), training=False)
+        with nullcontext() if out is None else locked_by_first(out):
+            if out is not None:
+                read_manifest(Path(out))  # only a saved model can take a calibration
+                refuse_other_model(Path(out), [manifest_of(model)])
+            (opened,) = checked(open_for(model, [site], options), training=False)
             with self._named_cache() as cache:
                 model = calibrate_site(model, loader_for(model, cache), opened, risk)
             self._model = replace(model, recipe=self._model.recipe)
-            if folder is not None:
-                self._seen[folder.resolve()] = on_first(
-                    write_manifest, folder, manifest, model
-                )
+            if out is not None:
+                on_first(save_calibrations, Path(out), model)
+                self._seen[Path(out).resolve()] = manifest_of(model)
         return model.calibrations[-1]
 
+    @spelled_out
     @together()
     def predict(
         self,
-        inputs: Any,
+        inputs: _Sites,
         out: PathLike | None = None,
         *,
         site: str | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
-        **table_options: Any,
+        **options: Unpack[TableOptions],
     ) -> pd.DataFrame:
         """A row for each image of the given files, folders or tables, in order.
 
         `site` picks a calibration, and a federated task's head. Default: the latest.
         """
-        model = self._ready(precision=precision, batch_size=batch_size)
+        model = self._ready(precision, batch_size)
         if out is not None:
             on_first(refuse_other_file, Path(out))
-        listed = list_inputs(inputs, model.method.text_columns, **table_options)
+        listed = list_inputs(inputs, model.method.text_columns, **options)
         with self._named_cache() as cache:
             table = predict_inputs(model, loader_for(model, cache), listed, site)
         if out is not None:
             on_first(write_csv, out, table)
         return table
 
+# %% ../../nbs/7_learning/20_learner.ipynb #10def2b2
+class _Explaining(_Answering):
+    @spelled_out
     def explain(
         self,
-        inputs: Any,
+        inputs: _Sites,
         out: PathLike | None = None,
         *,
         site: str | None = None,
         grid: int = 8,
         precision: str | None = None,
         batch_size: int | None = None,
-        **table_options: Any,
+        **options: Unpack[TableOptions],
     ) -> list[Explanation]:
         """For each row of `predict`, the influence of its fields and image regions."""
         need_one_process()
-        model = self._ready(precision=precision, batch_size=batch_size)
-        listed = list_inputs(inputs, model.method.text_columns, **table_options)
+        model = self._ready(precision, batch_size)
+        listed = list_inputs(inputs, model.method.text_columns, **options)
         with nullcontext() if out is None else locked(out):
             referee = Referee(model, loader_for(model, None), site).announce()
             table, found = referee.predict(listed), []
@@ -323,56 +342,71 @@ class Learner:
                 write_explanations(Path(out), found, referee.notice)
         return found
 
-    @together()
-    def save(self, path: PathLike) -> None:
-        """Write the model folder. A kill leaves the old model or the new one."""
-        folder, model = Path(path), self._ready()
-        with locked_by_first(folder):
-            before = self._seen.get(folder.resolve())
-            refuse_other_model(folder, [before, describe(model)], model.exported)
-            after = on_first(write_model, folder, model, self._previous)
-            self._seen[folder.resolve()] = after
-            if before is None or before["sites"] != after["sites"]:
-                on_first(unfinished(folder).unlink, True)
+# %% ../../nbs/7_learning/20_learner.ipynb #b83eda72
+def _refuse_contradictions(
+    path: Path, recipe: Recipe, profile: str | None, chosen: Mapping[str, Any]
+) -> None:
+    saved = recipe.values() | {"profile": recipe.profile}
+    asked = recipe.changed(chosen).values() | {"profile": profile or recipe.profile}
+    for name, value in asked.items():
+        if value != saved[name]:
+            raise InputError(
+                f"{path} was learned with {name}={saved[name]}, and a model's settings "
+                f"hold for all its sites. Leave out {name}={value}."
+            )
 
-    @together()
-    def export(self, out: PathLike) -> None:
-        """Write a copy for prediction only, without `private/`."""
-        folder, model = Path(out), replace(self._ready(), exported=True)
-        with locked_by_first(folder):
-            refuse_other_model(folder, [describe(model)], exporting=True)
-            on_first(write_model, folder, model, None)
+# %% ../../nbs/7_learning/20_learner.ipynb #12c2b90a
+class Learner(_Explaining):
+    """One model that learns site after site, without the old images.
 
-    def rollback(self) -> Self:
-        """Undo the last site."""
-        for path in map(unfinished, self._seen):
-            if path.exists():
-                raise InputError(
-                    f"A site after {self.sites[-1]} is unfinished. To drop only that, "
-                    "delete "
-                    f"{path}. After that, rollback would undo {self.sites[-1]}."
-                )
-        self._model, self._previous = rolled_back(self._ready(), self._previous), None
-        return self
+    `method` is a name or a `Method` class. `settings` are the run's and the
+    method's own, and `set` holds more of them as `[METHOD.]NAME`. `cache` names
+    a folder that keeps resized images and features between calls.
+    """
 
-    def forget(self, name: str) -> Self:
-        """Take a site out, as if it had never been learned. Not every method can."""
-        self._model = without(self._ready(), name)
-        return self
+    @spelled_out
+    def __init__(
+        self,
+        method: str | type[Method] | None = None,
+        *,
+        profile: str | None = None,
+        cache: PathLike | Cache | None = None,
+        set: Mapping[str, Any] | None = None,
+        **settings: Unpack[RunOptions],
+    ) -> None:
+        """Start afresh. Any other setting of the run or the method is a keyword too."""
+        recipe = make_recipe(method, profile, chosen_settings(settings, set))
+        with together():  # a download may fail in one process alone
+            self._model = start_model(recipe)
+        self._cache, self._seen = cache, {}
 
-    def _ready(self, **changes: Any) -> Model:
-        """The learned model, with those of `changes` to its settings that are given."""
-        if not self._model.sites:
-            raise InputError("This learner has learned no site yet.")
-        given = {name: value for name, value in changes.items() if value is not None}
-        recipe = replace(
-            self._model.recipe, settings=make_settings(self.settings | given)
+    @classmethod
+    @spelled_out
+    def load(
+        cls,
+        path: PathLike,
+        method: str | type[Method] | None = None,
+        *,
+        profile: str | None = None,
+        cache: PathLike | None = None,
+        set: Mapping[str, Any] | None = None,
+        **settings: Unpack[RunOptions],
+    ) -> Self:
+        """Open a model folder. The backbones say where their weights are now."""
+        folder, learner, chosen = (
+            Path(path),
+            cls.__new__(cls),
+            chosen_settings(settings, None),
         )
-        return replace(self._model, recipe=recipe)
-
-    def _named_cache(self) -> AbstractContextManager[Cache | None]:
-        """A single pass gains nothing from a cache that ends with it."""
-        return nullcontext() if self._cache is None else open_cache(self._cache)
+        places = {key: chosen.pop(key) for key in ENCODERS if key in chosen}
+        with together():
+            learner._model, learner._complete = open_model(folder, method, places)
+        learner._cache = cache
+        learner._seen = {folder.resolve(): manifest_of(learner._model)}
+        _refuse_contradictions(
+            folder, learner._model.recipe, profile, chosen | dict(set or {})
+        )
+        return learner
 
     def __repr__(self) -> str:
         return f"Learner({self._model.recipe.name!r}, sites={self.sites})"
@@ -384,5 +418,7 @@ class Learner:
         counts = pd.DataFrame(
             [site.counts for site in self._model.sites], self.sites, self.classes
         )
-        table = counts.fillna(0).astype(int).to_html() if self.sites else "none yet"
-        return f"<p><b>{html.escape(title)}</b><br>Training images learned:</p>{table}"
+        table = counts.fillna(0).astype(int)
+        return render(
+            "table.jinja", title=title, note="Training images learned", table=table
+        )

@@ -8,39 +8,23 @@ __all__ = []
 # %% ../../nbs/7_learning/23_worker.ipynb #becb0450
 import sys
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
 
 from ..base.cache import open_cache
 from ..base.errors import InputError
 from ..base.files import read_json, write_text
-from ..data.sites import Record, Site
-from ..data.splits import SplitRule
+from ..data.sites import Site
 from .model import start_model
 from .processes import launched, together
 from .runs import run_sites
 from ..methods.registry import make_recipe
 
-# %% ../../nbs/7_learning/23_worker.ipynb #43b385f9
-def _site(saved: dict[str, Any]) -> Site:
-    cases = pd.DataFrame(saved["cases"])
-    return Site(
-        saved["name"],
-        cases,
-        pd.DataFrame(saved["fields"], cases.index),
-        synthetic=saved["synthetic"],
-        labels=saved["labels"],
-        _record=Record(SplitRule(**saved["rule"]), told=set(saved["told"])),
-    )
-
-
+# %% ../../nbs/7_learning/23_worker.ipynb #c56a94bb
 def _work(folder: Path) -> None:
     try:
         with together():
             job = read_json(folder / "run.json")
             recipe = make_recipe(job["method"], job["profile"], job["settings"])
-            sites = [_site(saved) for saved in job["sites"]]
+            sites = [Site.from_json(saved) for saved in job["sites"]]
             with open_cache(job["cache"]) as cache:
                 run_sites(start_model(recipe), sites, Path(job["out"]), cache)
     except InputError as error:

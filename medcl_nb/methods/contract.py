@@ -6,10 +6,10 @@
 __all__ = ['KEEPS_IMAGES', 'Stage', 'Fit', 'Sweep', 'Method', 'task_columns', 'learned_state', 'make_optimizer', 'toy_batch',
            'toy_stage']
 
-# %% ../../nbs/6_methods/01_contract.ipynb #d4eec98c
+# %% ../../nbs/6_methods/01_contract.ipynb #3079fe8c
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import pandas as pd
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..data.batches import Batch, Loader
 from ..models.backbone import Backbone
+from ..models.encoder import Encoder
 from ..models.text import TextEncoder
 
 # %% ../../nbs/6_methods/01_contract.ipynb #92183031
@@ -64,6 +65,8 @@ class _Traits:
     """The clinical fields that `logits` finds in a batch."""
     unknown: bool = False
     """Whether there is one more logit, last, for none of the classes."""
+    opens_blocks: ClassVar[bool] = True
+    """False for a method that needs only features, and so takes any `Encoder`."""
     per_site: ClassVar[bool] = False
     """Whether each site has a head of its own, which `Batch.task` picks."""
     family: ClassVar[str] = ""
@@ -75,9 +78,9 @@ class _Traits:
 class Method(_Traits, nn.Module):
     """The base class of continual learning methods."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Encoder) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone = cast(Backbone, backbone)  # as it is, if `opens_blocks`
         self.text_encoder: TextEncoder | None = None  # frozen, like the backbone
 
     def grow(self, stage: Stage) -> None:
