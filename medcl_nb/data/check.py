@@ -10,251 +10,68 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import combinations, compress, product
-from typing import Any, NamedTuple, Unpack
+from itertools import chain, combinations, islice, product
+from typing import Any, Unpack
 
 import pandas as pd
 
-from ..base.errors import InputError, progress
+from ..base.errors import InputError, counted, listing, printable
 from ..base.keywords import spelled_out
-from .cases import FAULTS, Problem, warning
+from .audit import Audit, decode
+from .cases import FAULTS
+from .duplicates import check_pictures
 from .labels import alike, class_key
 from .options import SiteOptions, check_settings
+from .problems import Problem, problem_line
 from medcl_nb.data.sites import (
     Site,
     SiteLike,
     as_list,
     open_sites,
     split_keys,
-    with_splits,
 )
-from .splits import SPLITS, Twin, allowed_splits, missing_parts, settle
-from ..reading.images import ImageError, picture_digest, read_image
+from medcl_nb.data.splits import (
+    SPLITS,
+    missing_parts,
+    patient_folder,
+)
 
-# %% ../../nbs/2_data/15_check.ipynb #13e2008c
-def _digest(path: str) -> tuple[str, str, int]:
-    try:
-        image = read_image(path)
-    except ImageError as error:
-        return "", error.cause, 0
-    return picture_digest(image), "", image.info.get("guessed_bits", 0)
-
-
-def _decode(
-    sites: Sequence[Site],
-) -> tuple[dict[str, str], dict[str, str], dict[str, int]]:
-    """By path: digests of good images, faults of broken ones, guessed bit depths."""
-    depths = {}
-    fresh = [site for site in sites if "digest" not in site.cases]
-    digests = {path: "" for site in fresh for path in site.cases["path"].tolist()}
-    paths, causes = [path for path in digests if path], {}
-    if paths:
-        with (
-            ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool,
-            progress(len(paths), "checking") as bar,
-        ):
-            for start in range(0, len(paths), 64):
-                batch = paths[start : start + 64]
-                for path, (digest, cause, bits) in zip(
-                    batch, pool.map(_digest, batch), strict=True
-                ):
-                    digests[path] = digest
-                    if not digest:
-                        causes[path] = cause
-                    elif bits:
-                        depths[path] = bits
-                bar.update(len(batch))
-    return digests, causes, depths
-
-# %% ../../nbs/2_data/15_check.ipynb #91362313
-class _Audit:
-    def __init__(
-        self, site: Site, digests: Mapping[str, str], causes: Mapping[str, str]
-    ) -> None:
-        self.site, self.record, self.cases = site, site._record, site.cases
-        self.problems = list(self.record.problems)
-        self.file = str(self.cases["file"].iloc[0]) if len(self.cases) else site.name
-        faults = list(self.record.faults)
-        if "digest" not in self.cases:
-            paths, images = self.cases["path"].tolist(), self.cases["image"].tolist()
-            self.cases = self.cases.assign(digest=[digests[path] for path in paths])
-            faults += [
-                (
-                    position,
-                    "broken-image",
-                    f"image {image!r}: {causes[path].rstrip('.')}.",
-                )
-                for position, image, path in zip(
-                    self.cases.index, images, paths, strict=True
-                )
-                if path in causes
-            ]
-        self.reject(faults)
-
-    @property
-    def given(self) -> list[str]:
-        """What the split column says about each remaining case."""
-        given = self.record.given
-        return [given[position] if given else "" for position in self.cases.index]
-
-    def add(
-        self, kind: str, message: str, position: int | None = None, error: bool = False
-    ) -> None:
-        problem = warning(kind, self.file, message)
-        if position is not None:
-            problem["file"] = str(self.site.cases["file"].at[position])
-            problem["row"] = int(self.site.cases["row"].at[position]) or None
-        if error:
-            problem["severity"] = "error"
-        self.problems.append(problem)
-
-    def reject(self, faults: Sequence[tuple[int, str, str]]) -> None:
-        """Report bad rows, and leave them out if the user asked for that."""
-        skip = self.record.skip_bad
-        for position, kind, message in sorted(faults):
-            self.add(
-                kind, message + " It is left out." * skip, position, error=not skip
-            )
-        if skip and faults:
-            self.cases = self.cases.drop(
-                index=list({position for position, _, _ in faults})
-            )
-
-# %% ../../nbs/2_data/15_check.ipynb #59d3e540
-class _Copy(NamedTuple):
-    audit: _Audit
-    position: int
-    image: str
-    label: str
-    place: str
-    twin: Twin
-
-
-def _copies(audits: Sequence[_Audit]) -> list[list[_Copy]]:
-    """The cases of each picture that occurs more than once."""
-    counts = Counter(
-        digest for audit in audits for digest in audit.cases["digest"].tolist()
+# %% ../../nbs/2_data/15_check.ipynb #a62226e4
+def _check_unknown_patients(audit: Audit) -> None:
+    unknown = audit.cases["image"][audit.cases["patient"] == ""]
+    if unknown.empty:
+        return
+    lack = f"{len(unknown)} cases have no patient"
+    if len(unknown) == len(audit.cases):
+        lack = "there is no patient column"
+    advice = "Name a column with --patient-column."
+    if folder := patient_folder(unknown.iloc[0]):
+        word = folder.rstrip("0123456789")
+        pattern = f"--patient-pattern '{word}[0-9]+'"
+        advice = f"If folders such as {folder!r} are patients, add {pattern}."
+    audit.add(
+        "no-patient",
+        f"{lack}, so one person's images may be both learned and tested, which "
+        f"flatters the scores. {advice}",
     )
-    pictures: dict[str, list[_Copy]] = {}
-    for audit in audits:
-        repeated = [
-            bool(digest) and counts[digest] > 1
-            for digest in audit.cases["digest"].tolist()
-        ]
-        cases = audit.cases.loc[repeated]
-        allowed = compress(allowed_splits(audit.given), repeated)
-        rows = cases[["image", "label", "digest", "row"]].itertuples(name=None)
-        for row, key, options in zip(rows, split_keys(cases), allowed, strict=True):
-            position, image, label, digest, number = row
-            where = [f"row {number}"] * bool(number) + [f"site {audit.site.name}"] * (
-                len(audits) > 1
-            )
-            place = f"{image!r} ({', '.join(where)})" if where else repr(image)
-            twin = Twin(key, audit.record.rule, digest, options)
-            pictures.setdefault(digest, []).append(
-                _Copy(audit, position, image, label, place, twin)
-            )
-    return list(pictures.values())
 
-
-def _twins(pictures: list[list[_Copy]], audits: Sequence[_Audit]) -> tuple[Twin, ...]:
-    """The twins among these sites, and those that an earlier check found."""
-    earlier = {twin for audit in audits for twin in audit.record.twins}
-    return tuple(earlier.union(copy.twin for copies in pictures for copy in copies))
-
-
-def _conflicts(
-    pictures: list[list[_Copy]], audits: Sequence[_Audit]
-) -> Iterator[tuple[_Copy, str, str]]:
-    _, torn = settle(_twins(pictures, audits))
-    for copies in pictures:
-        by_class = {class_key(copy.label): copy for copy in copies if copy.label}
-        by_options = {copy.twin.options: copy for copy in copies}
-        for copy in copies:
-            rivals = (by_class[key] for key in by_class if key != class_key(copy.label))
-            if copy.label and (other := next(rivals, None)):
-                yield (
-                    copy,
-                    "conflicting-labels",
-                    (
-                        f"{copy.image!r} is labelled {copy.label!r}, but the same "
-                        f"picture is {other.label!r} as {other.place}."
-                    ),
-                )
-            elif copy.twin.digest in torn:
-                apart = (
-                    one
-                    for options, one in by_options.items()
-                    if options != copy.twin.options
-                )
-                other = next(apart, copies[copy is copies[0]])
-                yield (
-                    copy,
-                    "duplicate-in-two-splits",
-                    (
-                        f"{copy.image!r} is the same picture as {other.place}, but "
-                        "the given splits keep them, or their patients, apart."
-                    ),
-                )
-
-
-def _check_pictures(audits: Sequence[_Audit]) -> None:
-    pictures = _copies(audits)
-    for skipping in (True, False):
-        faults: dict[_Audit, list[tuple[int, str, str]]] = {}
-        for copy, kind, message in _conflicts(pictures, audits):
-            if skipping == copy.audit.record.skip_bad:
-                faults.setdefault(copy.audit, []).append((copy.position, kind, message))
-        for audit, found in faults.items():
-            audit.reject(found)
-        if skipping and faults:
-            pictures = _copies(audits)
-    reported = {(audit, at) for audit, found in faults.items() for at, _, _ in found}
-    for first, *others in pictures:
-        for copy in others:
-            if (copy.audit, copy.position) not in reported:
-                message = f"{copy.image!r} is the same picture as {first.place}."
-                copy.audit.add("duplicate", message, copy.position)
-    twins = _twins(pictures, audits)
-    for audit in audits:
-        record = replace(audit.record, twins=twins, given=tuple(audit.given))
-        audit.cases = with_splits(audit.cases, record)
-        audit.record = replace(audit.record, twins=twins)
-
-# %% ../../nbs/2_data/15_check.ipynb #688ca38f
-def _check_patients(audit: _Audit, earlier: dict[str, tuple[str, str]]) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #81e4ddbf
+def _check_patients(audit: Audit, earlier: dict[str, tuple[str, str]]) -> None:
     """`earlier` holds the split and site of the patients of the sites before."""
-    cases = audit.cases
-    if unknown := int((cases["patient"] == "").sum()):
-        lack = (
-            f"{unknown} cases have no patient"
-            if unknown < len(cases)
-            else "there is no patient column"
-        )
-        audit.add(
-            "no-patient",
-            f"{lack}, so one person's images may be both learned and tested, which "
-            "flatters the scores. Name a column with --patient-column.",
-        )
     first: dict[str, tuple[str, int]] = {}
     reported = set()
-    for position, patient, split, row in cases[["patient", "split", "row"]].itertuples(
-        name=None
-    ):
+    known = audit.cases[audit.cases["patient"] != ""][["patient", "split", "row"]]
+    for position, patient, split, row in known.itertuples(name=None):
         key = patient.casefold()
-        if (
-            key
-            and first.setdefault(key, (split, row))[0] != split
-            and key not in reported
-        ):
+        other, other_row = first.setdefault(key, (split, row))
+        if other != split and key not in reported:
             reported.add(key)
-            other, other_row = first[key]
+            place = f"{other} (row {other_row})" if other_row else other
             message = (
-                f"patient {patient!r} is in {split}, and also in {other}"
-                f"{f' (row {other_row})' * bool(other_row)}. Move the patient to one "
-                'split, or ignore the given split with --split-column "".'
+                f"patient {patient!r} is in {split}, and also in {place}. Move the "
+                "patient to one split, or ignore the given split with "
+                '--split-column "".'
             )
             audit.add("patient-in-two-splits", message, position, error=True)
     if shared := [
@@ -267,8 +84,8 @@ def _check_patients(audit: _Audit, earlier: dict[str, tuple[str, str]]) -> None:
         )
     earlier.update({key: (split, audit.site.name) for key, (split, _) in first.items()})
 
-
-def _check_patient_ids(audit: _Audit) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #cffa2432
+def _check_patient_ids(audit: Audit) -> None:
     sizes = audit.cases["patient"][audit.cases["patient"] != ""].value_counts()
     if len(sizes) and sizes.iloc[0] > max(20, len(audit.cases) / 3):
         message = f"{sizes.iloc[0]} cases have the patient {sizes.index[0]!r}."
@@ -284,53 +101,32 @@ def _check_patient_ids(audit: _Audit) -> None:
                 )
                 return
 
-
-def _check_names(audit: _Audit, earlier: dict[str, str]) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #e0040f04
+def _check_names(audit: Audit, earlier: dict[str, str]) -> None:
     """`earlier` holds the classes of the sites before, by `class_key`."""
     counts = _class_counts(audit.cases)
     if len(counts) > max(10, len(audit.cases) / 2):
         message = (
             f"{len(audit.cases)} cases have {len(counts)} different labels. These "
-            "look like "
-            "ids, which must not enter a model. Name the classes with --label-column."
+            "look like ids, which must not enter a model. Name the classes with "
+            "--label-column."
         )
         audit.add("many-classes", message, error=True)
     if len(counts) > 200:
         return
     new = [name for name in counts if class_key(name) not in earlier]
-    for one, other in [*combinations(counts, 2), *product(new, earlier.values())]:
-        if alike(one, other):
-            audit.add(
-                "similar-classes",
-                f"are {one!r} and {other!r} one class? --labels merges them.",
-            )
+    pairs = chain(combinations(counts, 2), product(new, earlier.values()))
+    for one, other in islice((pair for pair in pairs if alike(*pair)), 20):
+        message = f"are {one!r} and {other!r} one class? --labels merges them."
+        audit.add("similar-classes", message)
     earlier.update({class_key(name): name for name in new})
 
 
 def _class_counts(cases: pd.DataFrame) -> dict[str, int]:
     return dict(sorted(Counter(filter(None, cases["label"].tolist())).items()))
 
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:10])) + f" and {len(names) - 10} more" * (
-        len(names) > 10
-    )
-
-# %% ../../nbs/2_data/15_check.ipynb #a840c7c5
-def _check_depths(audit: _Audit, depths: Mapping[str, int]) -> None:
-    found = audit.cases["path"].map(depths).dropna() if depths else pd.Series()
-    if found.nunique() > 1:
-        message = (
-            "by its brightest pixel this grey image is taken as "
-            f"{found.min():.0f}-bit, and "
-            f"others as {found.max():.0f}-bit, so it is brightened more. If they come "
-            "from "
-            "one sensor, save them all in 8 bits."
-        )
-        audit.add("mixed-depths", message, int(found.sort_values().index[0]))
-
-
-def _check_training(audit: _Audit) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #d48771b8
+def _check_training(audit: Audit) -> None:
     cases, counts = audit.cases, _class_counts(audit.cases)
     trained = cases["label"][
         (cases["split"] == "train") & (cases["label"] != "")
@@ -341,17 +137,21 @@ def _check_training(audit: _Audit) -> None:
         message = (
             f"every training case is {only!r}. A model would learn that this "
             "camera means that class."
-            + " Add other classes, or use --allow-one-class."
-            * (not allowed)
         )
+        if not allowed:
+            message += " Add other classes, or use --allow-one-class."
         audit.add("one-class", message, error=not allowed)
     groups = Counter(
-        label for label, _ in set(zip(cases["label"], split_keys(cases), strict=True))
+        label
+        for label, _ in set(
+            zip(cases["label"], split_keys(cases, audit.record), strict=True)
+        )
     )
     small = [name for name in counts if groups[name] < len(SPLITS)]
     if small:
         audit.add(
-            "small-class", f"too few patients to fill three splits: {_listed(small)}."
+            "small-class",
+            f"too few patients to fill three splits: {listing(map(repr, small))}.",
         )
     for split in SPLITS:
         present = set(cases["label"][cases["split"] == split].unique())
@@ -361,25 +161,26 @@ def _check_training(audit: _Audit) -> None:
             audit.add("empty-part", f"no case is in the {split} part.")
         elif absent := [name for name in counts if name not in present]:
             audit.add(
-                "split-lacks-class", f"the {split} part has no {_listed(absent)}."
+                "split-lacks-class",
+                f"the {split} part has no {listing(map(repr, absent))}.",
             )
 
-
-def _audits(sites: Sequence[Site], training: bool) -> list[_Audit]:
-    digests, causes, depths = _decode(sites)
-    audits = [_Audit(site, digests, causes) for site in sites]
-    del digests
-    _check_pictures(audits)
+# %% ../../nbs/2_data/15_check.ipynb #9a8bba65
+def _audits(sites: Sequence[Site], training: bool) -> list[Audit]:
+    pictures = decode(sites)
+    audits = [Audit(site, pictures) for site in sites]
+    del pictures
+    check_pictures(audits)
     patients: dict[str, tuple[str, str]] = {}
     classes: dict[str, str] = {}
     for audit in audits:
         if audit.cases.empty:
             audit.add("no-cases", "no usable case is left.", error=True)
             continue
+        _check_unknown_patients(audit)
         _check_patients(audit, patients)
         _check_patient_ids(audit)
         _check_names(audit, classes)
-        _check_depths(audit, depths)
         if not audit.record.rule.folds and (parts := missing_parts(audit.given)):
             message = (
                 f"no {' or '.join(parts)} part is given, so it comes out of train."
@@ -389,8 +190,8 @@ def _audits(sites: Sequence[Site], training: bool) -> list[_Audit]:
             _check_training(audit)
     return audits
 
-# %% ../../nbs/2_data/15_check.ipynb #d6af9ebc
-def _report(audit: _Audit) -> dict[str, Any]:
+# %% ../../nbs/2_data/15_check.ipynb #aa91b779
+def _report(audit: Audit) -> dict[str, Any]:
     cases = audit.cases
     return {
         "name": audit.site.name,
@@ -418,7 +219,7 @@ def _unreadable(source: SiteLike, error: InputError) -> dict[str, Any]:
     }
     return {"name": os.path.basename(folder), **counts, "problems": [problem]}
 
-
+# %% ../../nbs/2_data/15_check.ipynb #1bb41eb5
 @spelled_out
 def check(
     sources: SiteLike | Iterable[SiteLike], **options: Unpack[SiteOptions]
@@ -436,45 +237,37 @@ def check(
     reports = map(_report, _audits(open_sites(sites), training=True))
     return [failure or next(reports) for failure in failures]
 
-
-def _line(problem: Problem) -> str:
-    if problem["kind"] == "unreadable":  # its message names the place
-        return problem["message"]
-    row = f", row {problem['row']}" if problem["row"] else ""
-    return f"{problem['file']}{row}: {problem['message']}"
+# %% ../../nbs/2_data/15_check.ipynb #d81104e7
+def _described(report: Mapping[str, Any]) -> Iterator[str]:
+    patients = f", {report['patients']} patients" if report["patients"] else ""
+    yield f"{report['name']}: {report['images']} images{patients}"
+    for key in ["classes", "splits"] if report["images"] else []:
+        counts = [f"{name} {count}" for name, count in report[key].items()]
+        yield f"  {key}: {listing(counts, 30)}"
+    for problem in report["problems"]:
+        yield f"  {problem['severity']}: {problem_line(problem)}"
 
 
 def describe(reports: Sequence[Mapping[str, Any]]) -> str:
     """The reports of `check` as text for a terminal."""
-    lines = []
-    for report in reports:
-        patients = f", {report['patients']} patients" if report["patients"] else ""
-        lines.append(f"{report['name']}: {report['images']} images{patients}")
-        for key in ["classes", "splits"] if report["images"] else []:
-            lines.append(
-                f"  {key}: "
-                + ", ".join(f"{name} {n}" for name, n in report[key].items())
-            )
-        lines += [f"  {one['severity']}: {_line(one)}" for one in report["problems"]]
+    lines = [line for report in reports for line in _described(report)]
     totals = Counter(
         one["severity"] for report in reports for one in report["problems"]
     )
-    counts = [
-        f"{totals[word]} {word}{'s' * (totals[word] != 1)}"
-        for word in ["error", "warning"]
-    ]
-    lines.append(", ".join(counts) + ".")
-    return "\n".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", line) for line in lines)
+    lines.append(
+        ", ".join(counted(totals[word], word) for word in ["error", "warning"]) + "."
+    )
+    return "\n".join(printable(line).replace("\n", " ") for line in lines)
 
-# %% ../../nbs/2_data/15_check.ipynb #e1b06f22
-def _announce(audit: _Audit) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #1d276296
+def _announce(audit: Audit) -> None:
     by_kind: dict[str, list[Problem]] = {}
     for problem in audit.problems:
         if problem["severity"] == "warning":
             by_kind.setdefault(problem["kind"], []).append(problem)
     for kind, problems in by_kind.items():
         for problem in problems[:3]:
-            audit.record.tell(_line(problem))
+            audit.record.tell(problem_line(problem))
         if len(problems) > 3:
             more = (
                 f"{len(problems) - 3} more of the kind {kind}; `medcl check` lists them"
@@ -485,7 +278,7 @@ def _announce(audit: _Audit) -> None:
             f"{audit.file}: left out {left_out} of {len(audit.site.cases)} cases."
         )
 
-
+# %% ../../nbs/2_data/15_check.ipynb #f21b49c1
 def checked(sites: Sequence[Site], *, training: bool = True) -> list[Site]:
     """The sites, ready for use, or an `InputError` that lists their errors."""
     audits = _audits(sites, training)
@@ -495,9 +288,10 @@ def checked(sites: Sequence[Site], *, training: bool = True) -> list[Site]:
         one for audit in audits for one in audit.problems if one["severity"] == "error"
     ]
     if errors:
-        lines = [f"The data has {len(errors)} error{'s' * (len(errors) > 1)}:"]
-        lines += [f"  {_line(problem)}" for problem in errors[:20]]
-        lines += [f"  and {len(errors) - 20} more."] * (len(errors) > 20)
+        lines = [f"The data has {counted(len(errors), 'error')}:"]
+        lines += [f"  {problem_line(problem)}" for problem in errors[:20]]
+        if len(errors) > 20:
+            lines.append(f"  and {len(errors) - 20} more.")
         lines.append("`medcl check` lists every problem.")
         if any(problem["kind"] in _SKIPPABLE for problem in errors):
             lines[-1] += " --skip-bad leaves bad rows out."

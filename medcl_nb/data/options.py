@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from .filters import parse_filter
 from pydantic import PlainValidator, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
@@ -21,7 +22,7 @@ from ..base.errors import InputError, choices
 from ..base.files import PathLike
 from ..base.keywords import Help
 from .columns import split_name
-from .labels import parse_label_map, parse_pairs
+from .labels import parse_label_map
 from .splits import SplitRule
 from ..reading.tables import decode, read_bytes
 
@@ -130,16 +131,7 @@ def _labels(key: str, value: Any) -> Mapping[str, str] | str:
 
 def _where(key: str, value: Any) -> dict[str, tuple[str, ...]]:
     _expect(key, value, (str, Mapping), "columns with the values to keep")
-    kept: dict[str, tuple[str, ...]] = {}
-    for column, values in (
-        parse_pairs(value, key) if isinstance(value, str) else value.items()
-    ):
-        texts = [
-            str(one if isinstance(one, bool) else _expect(key, one, (str, int), "text"))
-            for one in _several(values)
-        ]
-        kept[_word(key, column)] = (*kept.get(_word(key, column), ()), *texts)
-    return kept
+    return parse_filter(value)
 
 # %% ../../nbs/2_data/06_options.ipynb #9139220e
 def _by(read: Callable[[str, Any], Any]) -> PlainValidator:

@@ -14,15 +14,16 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
 
 import pandas as pd
-from .roles import reading_of, recalled
+from .problems import Problem, warning
 
 from ..base.errors import InputError, choices, listing, log
 from ..base.files import PathLike
 from ..base.keywords import spelled_out
-from .cases import FAULTS, Problem, read_cases, warning
+from .cases import FAULTS, read_cases
 from .labels import class_key, class_names
 from .layouts import paper_grouping
 from .options import SiteOptions, check_settings
+from .roles import reading_of, recalled
 from .sources import Source, find_source
 from .splits import SPLITS, SplitRule, Twin, assign, split_key
 
@@ -34,6 +35,7 @@ class Record:
     rule: SplitRule = SplitRule()
     rule_chosen: tuple[bool, bool] = (False, False)  # its seed, its test share
     given: tuple[str, ...] = ()  # the split column; empty without one
+    keys: Mapping[str, str] = field(default_factory=dict)  # of files of one name
     twins: tuple[Twin, ...] = ()  # of all the sites checked together
     faults: tuple[tuple[int, str, str], ...] = ()  # position, kind, message
     problems: tuple[Problem, ...] = ()
@@ -50,18 +52,22 @@ class Record:
             log.warning(message)
 
 
-def split_keys(cases: pd.DataFrame) -> list[str]:
+def split_keys(cases: pd.DataFrame, record: Record | None = None) -> list[str]:
     """The key by which each case is split."""
+    keys = record.keys if record else {}
     rows = zip(
         *(cases[name].tolist() for name in ["patient", "path", "image"]), strict=True
     )
-    return [split_key(patient, path or image) for patient, path, image in rows]
+    return [
+        split_key(patient or keys.get(path, ""), path or image)
+        for patient, path, image in rows
+    ]
 
 
 def with_splits(cases: pd.DataFrame, record: Record) -> pd.DataFrame:
     """The cases with the split that the record gives them."""
     given = record.given or [""] * len(cases)
-    splits = assign(split_keys(cases), given, record.rule, record.twins)
+    splits = assign(split_keys(cases, record), given, record.rule, record.twins)
     return cases.assign(split=pd.Series(splits, index=cases.index, dtype=str))
 
 # %% ../../nbs/2_data/12_sites.ipynb #e6a4e40e
@@ -69,7 +75,7 @@ def _label_map(
     source: Source, cases: pd.DataFrame, problems: list[Problem]
 ) -> dict[str, str]:
     labels, file = source.options.get("labels", {}), cases["file"].iloc[0]
-    present = sorted(set(cases["label"]) - {""})
+    present = sorted(set(cases["label"][cases["bad-label"] == ""]) - {""})
     if isinstance(labels, str):
         return paper_grouping(source.layout, present, file)
     keys = set(map(class_key, present))
@@ -129,6 +135,7 @@ def _read(source: Source) -> "Site":
         ),
         rule_chosen=(chosen[0] is not None, chosen[1] is not None),
         given=tuple(cases["given"]) if (cases["given"] != "").any() else (),
+        keys=dict(cases[["path", "key"]][cases["key"] != ""].to_numpy()),
         faults=tuple(
             (position, kind, message)
             for kind in FAULTS
@@ -191,6 +198,11 @@ class Site:
             split_rule=rule.version,
         )
 
+    @property
+    def split_keys(self) -> list[str]:
+        """For each case, the key that it shares with those it must stay with."""
+        return split_keys(self.cases, self._record)
+
     def tell(self, message: str) -> None:
         """Warn, unless this site or a copy of it has said so before."""
         self._record.tell(message)
@@ -223,6 +235,7 @@ class Site:
             "labels": self.labels,
             "rule": asdict(self.rule),
             "reading": dict(self._record.reading),
+            "keys": dict(self._record.keys),
             "told": sorted(self._record.told),
         }
 
@@ -232,7 +245,7 @@ class Site:
         cases = pd.DataFrame(saved["cases"])
         fields = pd.DataFrame(saved["fields"], cases.index)
         rule, told = SplitRule(**saved["rule"]), set(saved["told"])
-        record = Record(rule, reading=saved["reading"], told=told)
+        record = Record(rule, keys=saved["keys"], reading=saved["reading"], told=told)
         facts = {key: saved[key] for key in ["crop", "synthetic", "labels"]}
         return Site(saved["name"], cases, fields, **facts, _record=record)
 

@@ -9,6 +9,7 @@ __all__ = ['Listing', 'Source', 'find_source']
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
@@ -19,6 +20,7 @@ from medcl_nb.data.columns import (
     HEADER_NAMES,
     image_candidates,
     named_column,
+    split_in,
     split_name,
 )
 from .image_finder import Finder, list_folder
@@ -47,6 +49,7 @@ class Listing:
     table: Table
     finder: Finder
     split: str = ""
+    implied: str = ""  # the split by the file's place, which a split column overrules
 
 
 @dataclass(frozen=True)
@@ -64,14 +67,19 @@ class Source:
         built_in = self.layout.settings if self.layout else {}
         return layered(check_settings(built_in), self.given)
 
-
+# %% ../../nbs/2_data/08_sources.ipynb #60d659bd
 def _locate(path: str, *folders: str) -> str:
     """`path` as it exists, relative to the first of `folders` that has it."""
     for folder in folders:
         for spelling in [path, path.replace("\\", "/")]:
             found = os.path.join(folder, os.path.expanduser(spelling))
-            if os.path.exists(found):
-                return os.path.normpath(found)
+            try:
+                os.stat(found)
+            except PermissionError:
+                raise InputError(f"{found}: no permission to read it.") from None
+            except (OSError, ValueError):
+                continue
+            return os.path.normpath(found)
     raise InputError(f"{os.path.join(folders[0], path)}: no such file or folder.")
 
 
@@ -142,6 +150,18 @@ def _several_tables(folder: str, files: list[str]) -> InputError:
     return InputError(f"{folder}: the labels could be in {names}. Choose with --table.")
 
 
+def _split_of(file: str) -> str:
+    """The split that a table's name, or else its folder's, stands for."""
+    return split_in(file_key(file)) or split_in(
+        PurePath(os.path.abspath(file)).parent.name
+    )
+
+
+def _one_per_split(files: list[str]) -> bool:
+    splits = set(map(_split_of, files))
+    return "" not in splits and len(splits) == len(files)
+
+# %% ../../nbs/2_data/08_sources.ipynb #d8a19d5e
 def _public_tables(
     files: list[str], layouts: list[Layout], options: Checked, finder: Finder
 ) -> list[Table]:
@@ -187,10 +207,13 @@ def _search(
 ) -> list[Table]:
     for depth, files in enumerate(_levels(folder)):
         plain = [file for file in files if file_key(file) in ("labels", "label")]
-        if len(plain) > 1 and depth < 2:
-            raise _several_tables(folder, plain)
         if plain and depth < 2:
-            return [_read(Part(plain[0]), options, finder)]
+            if len(plain) > 1 and not _one_per_split(plain):
+                raise _several_tables(folder, plain)
+            for file in sorted(set(files) - set(plain)) if depth else []:
+                if _one_per_split([*plain, file]):
+                    log.warning(f"{file}: not used. Name the tables in a site.toml.")
+            return [_read(Part(file), options, finder) for file in plain]
         tables = _public_tables(files, layouts, options, finder)
         together = any(
             all(role_in(one, table.file) for table in tables) for one in layouts
@@ -201,8 +224,9 @@ def _search(
             tables = _own_tables(files, options, finder)
             together = all(split_name(file_key(table.file)) for table in tables)
         distinct = len({file_key(table.file) for table in tables}) == len(tables)
-        if len(tables) > 1 and not (together and distinct):
-            raise _several_tables(folder, [table.file for table in tables])
+        names = [table.file for table in tables]
+        if len(tables) > 1 and not (together and distinct or _one_per_split(names)):
+            raise _several_tables(folder, names)
         if tables:
             return tables
     return []
@@ -222,7 +246,7 @@ def _listing(
             table, Finder(named, named, [images or split]), part.split or split
         )
     root = os.path.abspath(folder)
-    inside_root = os.path.commonpath([root, beside]) == root
+    inside_root = PurePath(beside).is_relative_to(root)
     prefer = [beside, os.path.dirname(beside), images or file_key(table.file)]
     inside = images.partition(" ")[2] if layout and layout.ids_collide else ""
     finder = Finder(
@@ -230,7 +254,7 @@ def _listing(
     )
     return Listing(table, finder, part.split or split)
 
-
+# %% ../../nbs/2_data/08_sources.ipynb #9fae1253
 def _settings(
     source: PathLike, keywords: dict[str, Any]
 ) -> tuple[str, list[dict[str, Any]]]:
@@ -257,38 +281,46 @@ def _settings(
     return folder, [stored, _located(keywords, folder, "")]
 
 
+def _layouts(asked: str) -> list[Layout]:
+    """The layouts to try."""
+    if not asked:
+        return list(LAYOUTS.values())
+    return [] if asked == "none" else [layout_named(asked)]
+
+
+def _tables(
+    folder: str, layouts: list[Layout], options: Checked
+) -> list[tuple[Table, Part]]:
+    """The tables that the user names, or else those that the folder holds."""
+    roots = options.get("images") or [folder]
+    finder = Finder(roots, roots)
+    if parts := options.get("table"):
+        return [(_read(part, options, finder), part) for part in parts]
+    tables = _search(folder, layouts, options, finder)
+    return [
+        (table, Part(table.file, split=_split_of(table.file) if tables[1:] else ""))
+        for table in tables
+    ]
+
+# %% ../../nbs/2_data/08_sources.ipynb #19d9bf71
 def find_source(source: PathLike | pd.DataFrame, settings: Mapping[str, Any]) -> Source:
     """Read the tables of `source`, and complete `settings` from its own."""
     keywords = check_settings(settings)
     if isinstance(source, pd.DataFrame):
         options = layered(_located(keywords, ""))
-        if options.get("table", ()) or options.get("layout"):
+        if options.get("table") or options.get("layout"):
             raise InputError("A DataFrame takes neither a table nor a layout.")
-        finder = Finder(options.get("images", ()) or ["."], options.get("images", ()))
-        return Source("", options, (Listing(frame_table(source), finder),))
+        images = options.get("images", ())
+        listing = Listing(frame_table(source), Finder(images or ["."], images))
+        return Source("", options, (listing,))
     folder, layers = _settings(source, keywords)
     options = layered(*layers)
-    asked = (options.get("layout") or "").lower()
-    if asked == "folders":
+    if (asked := options.get("layout", "").lower()) == "folders":
         return Source(folder, options, ())
-    layouts = (
-        []
-        if asked == "none"
-        else [layout_named(asked)]
-        if asked
-        else list(LAYOUTS.values())
-    )
-    roots = options.get("images", ()) or [folder]
-    finder, parts = Finder(roots, roots), options.get("table", ())
-    tables = [_read(part, options, finder) for part in parts]
-    if not parts:
-        tables = _search(folder, layouts, options, finder)
-        parts = tuple(
-            Part(table.file, split=split_name(file_key(table.file)) * (len(tables) > 1))
-            for table in tables
-        )
+    layouts = _layouts(asked)
+    tables = _tables(folder, layouts, options)
     fitting = (
-        one for one in layouts if asked or any(fits(one, table) for table in tables)
+        one for one in layouts if asked or any(fits(one, table) for table, _ in tables)
     )
     if layout := next(fitting, None):
         if not tables:
@@ -298,8 +330,7 @@ def find_source(source: PathLike | pd.DataFrame, settings: Mapping[str, Any]) ->
         if layout.home and os.path.basename(os.path.abspath(folder)) == layout.home:
             folder = os.path.normpath(os.path.join(folder, ".."))
         log.info(f"{folder}: read as the {layout.name} download.")
-    listings = [
-        _listing(table, part, folder, options, layout)
-        for table, part in zip(tables, parts, strict=True)
-    ]
+    listings = [_listing(*pair, folder, options, layout) for pair in tables]
+    if not layout and len({_split_of(table.file) for table, _ in tables}) > 1:
+        listings = [replace(one, implied=_split_of(one.table.file)) for one in listings]
     return Source(folder, options, tuple(listings), layout)
