@@ -15,9 +15,8 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
-from .cells import MAX_BYTES, Row, as_text, check_extent, too_large
-
 from ..base.errors import InputError, choices
+from .cells import MAX_BYTES, Row, as_text, check_extent, too_large
 
 # %% ../../nbs/1_reading/13_workbooks.ipynb #988ff934
 _Merges = dict[int, int]  # column → the last row that its cell covers
@@ -74,11 +73,16 @@ def _xlsx_rows(sheet: Any, archive: zipfile.ZipFile, file: str) -> _Rows:
     with archive.open(sheet._worksheet_path) as xml:
         merges = _survey(xml, file)
     sheet.reset_dimensions()  # some programs write a wrong size
+    total = 0
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        row = [
-            "" if cell.value is None else _shown(cell.value, cell.number_format)
-            for cell in cells
-        ]
+        texts = {
+            column: _shown(cell.value, cell.number_format)
+            for column, cell in enumerate(cells)
+            if cell.value is not None
+        }
+        row = [texts.get(column, "") for column in range(max(texts, default=-1) + 1)]
+        total += len(row)
+        check_extent(file, number, total)
         yield number, row, merges.get(number, {})
 
 
