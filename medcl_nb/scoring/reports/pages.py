@@ -62,9 +62,6 @@ def _environment() -> jinja2.Environment:
 
 def render(name: str, /, **values: Any) -> str:
     """Fill the template in the file `name`."""
-    if "{" in name:  # OLD FORM
-        old = _environment().from_string(name.replace('"page"', '"page.jinja"'))
-        return old.render(values)
     text = _environment().get_template(name).render(values)
     return text.encode(errors="backslashreplace").decode()  # odd bytes in file names
 
