@@ -157,7 +157,7 @@ def _export(given: _Given) -> None:
 def _calibrate(given: _Given) -> None:
     folder = given["model"]
     calibration = _load(given).calibrate(given.pop("site"), out=folder, **given)
-    say(calibration)
+    say(repr(calibration))
 
 # %% ../../nbs/9_apps/04_cli.ipynb #f2ede265
 def _tally(rows: Sequence[Any], file: str | Path, done: str) -> int:
@@ -193,7 +193,7 @@ def _experiment(given: _Given) -> None:
     elif "name" not in given or "out" not in given or "out" in parameters:
         raise InputError("Give an experiment's NAME and --out DIR, or --list.")
     else:
-        say(medcl_nb.experiment(given["name"], given["out"], **parameters))
+        say(str(medcl_nb.experiment(given["name"], given["out"], **parameters)))
 
 
 def _bench(given: _Given) -> None:

@@ -118,7 +118,7 @@ _JSON: _Flags = {"json": _flag("print JSON", bool)}
 # %% ../../nbs/9_apps/03_flags.ipynb #c0c1a3cd
 _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     "demo": (
-        "Show forgetting, and its absence, on three synthetic sites.",
+        "Compare three methods on synthetic sites; refer and explain a case.",
         "",
         {
             "out": _flag("default: medcl-demo, or medcl-demo-federated", metavar="DIR"),
