@@ -116,7 +116,8 @@ def fit_rules(
         rules.append(Rule(risk, temperature, tuple(thresholds), counts, guarded=True))
     return rules
 
-# %% ../../nbs/5_trust/03_referral.ipynb #7f904e66
+# %% ../../nbs/5_trust/03_referral.ipynb #9fd509aa
+# SHIM
 def try_site(cases: pd.DataFrame, risks: Sequence[float], splits: int) -> pd.DataFrame:
     """`trust.risk_trials.try_site`."""
     trials = import_module("medcl_nb.trust.risk_trials")
