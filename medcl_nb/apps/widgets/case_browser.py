@@ -10,7 +10,7 @@ import io
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stderr
 from functools import lru_cache
-from typing import Any
+from typing import Any, Unpack
 
 import ipywidgets
 import pandas as pd
@@ -18,11 +18,13 @@ from matplotlib.figure import Figure
 
 from .frame import Live
 from ...base.files import PathLike
+from ...base.keywords import spelled_out
 from ...data.inputs import list_inputs
+from ...data.options import TableOptions
 from ...learning.explaining import check_grid, explain_case
 from ...learning.learner import Learner
+from ...learning.model import loader_for
 from ...learning.referee import Referee
-from ...learning.stage import loader_for
 from ...scoring.reports.pages import render
 from ...trust.explanations import Explanation
 
@@ -59,6 +61,7 @@ def _keep_fields(case: pd.DataFrame, kept: Sequence[str]) -> None:
 class CaseBrowser(Live):
     """A model's answer and explanation for each of `inputs`, as for `predict`."""
 
+    @spelled_out
     def __init__(
         self,
         model: Learner | PathLike,
@@ -66,7 +69,7 @@ class CaseBrowser(Live):
         *,
         site: str | None = None,
         grid: int = 8,
-        **table_options: Any,
+        **table_options: Unpack[TableOptions],
     ) -> None:
         learner = model if isinstance(model, Learner) else Learner.load(model)
         ready, names = learner._ready(), learner.method.text_columns
