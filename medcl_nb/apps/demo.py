@@ -63,8 +63,11 @@ def _cases(learner: Learner, out: Path) -> tuple[pd.DataFrame, list[Explanation]
     site = write_phantom_sites(out / "new-patients", images=16, seed=1)[0]
     images = sorted((site / "images").glob("*.png"))
     answers = learner.predict(images)
-    firsts = answers.drop_duplicates("refer").sort_values("refer", ascending=False)
-    explained = learner.explain([images[row] for row in firsts.index], grid=4)
+    referred, answered = answers[answers["refer"]], answers[~answers["refer"]]
+    doubtful = (referred["p_malignant"] - 0.5).abs().nsmallest(1)
+    found = answered.sort_values("prediction", ascending=False, kind="stable").head(1)
+    rows = [*doubtful.index, *found.index]
+    explained = learner.explain([images[row] for row in rows], grid=4)
     for case in explained:
         case.answer["image"] = Path(case.answer["image"]).name
         verb = "Referred" if case.answer["refer"] else "Answered"

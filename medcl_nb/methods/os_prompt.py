@@ -9,10 +9,10 @@ __all__ = ['add_orthogonal', 'PrefixPool', 'prefixed_pass', 'OSPrompt', 'attenti
 from typing import Literal
 
 import torch
-from ..base.ranges import between, even
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize
 
+from ..base.ranges import between, even
 from ..data.batches import Batch
 from .contract import Fit, Method, Stage
 from ..models.backbone import Backbone

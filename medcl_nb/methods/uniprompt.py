@@ -50,7 +50,6 @@ class UniPrompt(Method):
     ) -> None:
         super().__init__(backbone)
         count = 1 if unified else prompted_blocks
-        at_least("expansion", expansion, 0)
         between("prompted_blocks", prompted_blocks, 1, len(backbone.blocks))
         at_least("pool_size", pool_size, count)
         self.first_rows = pool_size // count

@@ -10,11 +10,13 @@ import math
 
 from torch import Tensor
 
+from ..base.ranges import at_least
 from .unified_pool import UnifiedPool, cosines
 
 # %% ../../nbs/4_models/07_few_prompt_expansion_loss.ipynb #d3a9d061
 def added_rows(first: int, expansion: float) -> int:
     """How many rows each later site adds to a pool that began with `first`."""
+    at_least("expansion", expansion, 0)
     return math.floor(round(expansion * first, 6))  # 0.29 * 100 is 28.999...
 
 # %% ../../nbs/4_models/07_few_prompt_expansion_loss.ipynb #ada9b378

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from ...models.expansion_loss import expansion_loss
 from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ...methods.uniprompt import UniPrompt
 from ...models.checkpoints import load_checkpoint
+from ...models.expansion_loss import expansion_loss
 
 # %% ../../../nbs/9_apps/studies/20_stock_uniprompt.ipynb #2e212de2
 class _Files(Dataset[tuple[Tensor, int]]):
