@@ -19,7 +19,7 @@ from .class_folders import folder_cases, folder_doubts
 from .filters import filtered
 from .labels import class_key, doubts, is_missing
 from .problems import Problem, warning
-from .roles import Roles, find_roles, patients_by_pattern
+from .roles import Roles, find_roles, image_ids, patients_by_pattern
 from .sources import Listing, Source
 from .splits import path_key, patient_folder, shared_names, split_key
 from ..reading.dicom import patient_id
@@ -224,14 +224,14 @@ def _tell_files_apart(cases: pd.DataFrame, source: Source, by_folder: bool) -> N
     paths = cases["path"].tolist()
     shared = shared_names(filter(None, paths))
     for listed in source.listings if source.options.get("where") else ():
-        names = find_roles(listed, source, labelled=False).images
-        shared |= shared_names(listed.table.cells[names].to_numpy().flat)
+        shared |= shared_names(image_ids(listed, source))
     if not shared:
         return
     folders = [source.folder, *source.options.get("images", ())]
     roots = [os.path.abspath(folder) for folder in folders if folder]
     keys = pd.Series([path_key(path, roots) for path in paths], cases.index)
-    cases["key"] = keys.where([split_key("", path) in shared for path in paths], "")
+    names = [split_key("", path) for path in paths]
+    cases["key"] = keys.where(pd.Series(names, cases.index).isin(shared), "")
     patients = keys.map(patient_folder)
     if by_folder and patients[patients != ""].nunique() > 1:
         named = (cases["given"] + "/" + patients).str.lstrip("/")
@@ -251,9 +251,9 @@ def _find_patients(
     if options.get("split_rule") == 1 or cases.empty:
         return
     unsaid = not pattern and options.get("patient_column") != ""
-    if unsaid and (cases["patient"] == "").all():
+    if unsaid and not any(cases["patient"]):
         cases["patient"] = _dicom_patients(cases, problems)
-    _tell_files_apart(cases, source, unsaid and (cases["patient"] == "").all())
+    _tell_files_apart(cases, source, unsaid and not any(cases["patient"]))
 
 # %% ../../nbs/2_data/11_cases.ipynb #0064a021
 def _follow_patients(cases: pd.DataFrame, problems: list[Problem]) -> None:

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 import pandas as pd
-from .problems import Problem, warning
 
 from ..base.errors import InputError, listing, log
 from .columns import split_in
 from .image_finder import list_folder, walk
+from .problems import Problem, warning
 from .sources import Source
+from ..reading.cells import name_key
 from ..reading.images import is_image
-from ..reading.tables import name_key
 
 # %% ../../nbs/2_data/10_class_folders.ipynb #2b9cae7b
 def _class_root(folder: str) -> str:

@@ -14,7 +14,8 @@ import pandas as pd
 
 from ..base.errors import InputError, choices
 from .image_finder import Finder, image_stem
-from ..reading.tables import Table, name_key
+from ..reading.cells import name_key
+from ..reading.tables import Table
 
 # %% ../../nbs/2_data/02_columns.ipynb #1153e1ad
 def _names(words: str, endings: str = "") -> frozenset[str]:

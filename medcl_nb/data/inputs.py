@@ -64,6 +64,16 @@ def _site_inputs(site: Site) -> list[_Input]:
         for at, image, path in rows
     ]
 
+# %% ../../nbs/2_data/17_inputs.ipynb #7837998d
+def _why_absent(path: str) -> str:
+    try:
+        os.stat(path)
+    except PermissionError:
+        return f"image {path!r}: no permission to read it."
+    except (OSError, ValueError):
+        pass
+    return f"image {path!r} was not found."
+
 
 def _files(source: SiteLike) -> list[_Input] | None:
     """The images of a folder or an image file; None for any other source."""
@@ -73,14 +83,14 @@ def _files(source: SiteLike) -> list[_Input] | None:
         if os.path.isdir(path):
             return _folder_inputs(path)
         if not os.path.exists(path) and suffix in IMAGE_SUFFIXES:
-            return [(os.fspath(source), "", f"image {path!r} was not found.")]
+            return [(os.fspath(source), "", _why_absent(path))]
         if os.path.exists(path) and (
             is_image(path) or suffix not in TABLE_SUFFIXES | {".toml", ""}
         ):
             return [(os.fspath(source), os.path.abspath(path), "")]
     return None
 
-
+# %% ../../nbs/2_data/17_inputs.ipynb #550cdd7f
 def _inputs(
     source: SiteLike, settings: Mapping[str, Any], text_columns: Sequence[str]
 ) -> tuple[list[_Input], list[Fields]]:

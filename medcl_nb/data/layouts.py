@@ -14,7 +14,8 @@ from typing import Any
 
 from ..base.errors import InputError, choices
 from .labels import class_key
-from ..reading.tables import TABLE_SUFFIXES, Table, name_key
+from ..reading.cells import name_key
+from ..reading.tables import TABLE_SUFFIXES, Table
 
 # %% ../../nbs/2_data/07_layouts.ipynb #ce865102
 def _grouping(**classes: str) -> dict[str, str]:

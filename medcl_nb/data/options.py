@@ -14,17 +14,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from .filters import parse_filter
 from pydantic import PlainValidator, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from ..base.errors import InputError, choices
+from ..base.errors import InputError, choices, log
 from ..base.files import PathLike
 from ..base.keywords import Help
 from .columns import split_name
+from .filters import parse_filter
 from .labels import parse_label_map
 from .splits import SplitRule
-from ..reading.tables import decode, read_bytes
+from ..reading.text import decode, read_bytes
 
 # %% ../../nbs/2_data/06_options.ipynb #6544aa7a
 def _expect(key: str, value: Any, kind: type | tuple[type, ...], wanted: str) -> Any:
@@ -231,7 +231,9 @@ def check_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/2_data/06_options.ipynb #9d321c78
 def read_toml(path: str) -> dict[str, Any]:
     """The checked settings in a site description."""
-    text, _ = decode(read_bytes(path), path)
+    text, notes = decode(read_bytes(path), path)
+    for note in notes:
+        log.info(f"{path}: {note}")
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
     try:
         return check_settings(tomllib.loads(text))

@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
 
 import pandas as pd
-from .problems import Problem, warning
 
 from ..base.errors import InputError, choices, listing, log
 from ..base.files import PathLike
@@ -23,6 +22,7 @@ from .cases import FAULTS, read_cases
 from .labels import class_key, class_names
 from .layouts import paper_grouping
 from .options import SiteOptions, check_settings
+from .problems import Problem, warning
 from .roles import reading_of, recalled
 from .sources import Source, find_source
 from .splits import SPLITS, SplitRule, Twin, assign, split_key
@@ -33,7 +33,6 @@ class Record:
     """How a site was read. Rows are known by their position in `Site.cases`."""
 
     rule: SplitRule = SplitRule()
-    rule_chosen: tuple[bool, bool] = (False, False)  # its seed, its test share
     given: tuple[str, ...] = ()  # the split column; empty without one
     keys: Mapping[str, str] = field(default_factory=dict)  # of files of one name
     twins: tuple[Twin, ...] = ()  # of all the sites checked together
@@ -41,7 +40,7 @@ class Record:
     problems: tuple[Problem, ...] = ()
     skip_bad: bool = False
     allow_one_class: bool = False
-    longer_names: tuple[str, ...] = ()  # for a collision; none if the user named it
+    longer_names: tuple[str, ...] = ()  # for a collision
     reading: Mapping[str, Any] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)  # shared by the site's copies
 
@@ -51,7 +50,7 @@ class Record:
             self.told.add(message)
             log.warning(message)
 
-
+# %% ../../nbs/2_data/12_sites.ipynb #fb34a975
 def split_keys(cases: pd.DataFrame, record: Record | None = None) -> list[str]:
     """The key by which each case is split."""
     keys = record.keys if record else {}
@@ -125,15 +124,11 @@ def _read(source: Source) -> "Site":
     for file, count in Counter(cases["file"][dropped]).items():
         log.info(f"{file}: the label map drops {count} of its cases.")
     cases = cases.assign(label=classes)[~dropped].reset_index(drop=True)
-    names, chosen = (
-        _names(source),
-        (options.get("split_seed"), options.get("test_share")),
-    )
+    names, rule = _names(source), SplitRule(version=options.get("split_rule", 2))
     record = Record(
-        rule=SplitRule(version=options.get("split_rule", 2)).changed(
-            *chosen, None, None
+        rule=rule.changed(
+            options.get("split_seed"), options.get("test_share"), None, None
         ),
-        rule_chosen=(chosen[0] is not None, chosen[1] is not None),
         given=tuple(cases["given"]) if (cases["given"] != "").any() else (),
         keys=dict(cases[["path", "key"]][cases["key"] != ""].to_numpy()),
         faults=tuple(

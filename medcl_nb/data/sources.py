@@ -32,12 +32,12 @@ from medcl_nb.data.options import (
     layered,
     read_toml,
 )
+from ..reading.cells import name_key
 from ..reading.images import IMAGE_SUFFIXES
 from medcl_nb.reading.tables import (
     TABLE_SUFFIXES,
     Table,
     frame_table,
-    name_key,
     read_tables,
 )
 

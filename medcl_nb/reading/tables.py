@@ -12,16 +12,14 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 import pandas as pd
-from .cells import HEAD, Row, as_text, check_extent, trim
-from .cells import name_key as name_key
-from .header import column_names, find_header
-from .text import decode as decode
-from .text import read_bytes
-from .text_tables import text_rows
-from .workbooks import is_workbook, workbook_rows
 
 from ..base.errors import InputError
 from ..base.files import PathLike
+from .cells import HEAD, Row, as_text, check_extent, trim
+from .header import column_names, find_header
+from .text import read_bytes
+from .text_tables import text_rows
+from .workbooks import is_workbook, workbook_rows
 
 # %% ../../nbs/1_reading/15_tables.ipynb #5840a572
 TABLE_SUFFIXES = frozenset(
