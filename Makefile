@@ -1,9 +1,10 @@
 PYTHON ?= python3
 WORKERS ?= 2
+NEWEST ?= none
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint suite export docs
+.PHONY: demo test test-oldest lint suite export docs
 
 demo: .venv/installed
 	"$(BIN)/medcl" demo --out medcl-demo
@@ -20,6 +21,16 @@ lint: .venv/installed
 suite: .venv/installed
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -q -rsfE \
 		-n $(WORKERS) --dist loadgroup --no-loadscope-reorder --durations 15
+
+# The guides, with each dependency at its floor in pyproject.toml. Name those to
+# leave at their newest as NEWEST='torch|transformers'.
+test-oldest:
+	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
+	sed -nE '/^dependencies/,/^]/s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml \
+		| grep -vE '^($(NEWEST))==' > .venv-oldest/floors.txt
+	.venv-oldest/bin/pip install --quiet -c .venv-oldest/floors.txt -e ".[flower]" nbdev pytest pytest-xdist
+	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" OMP_NUM_THREADS=1 \
+		.venv-oldest/bin/pytest -q tests/test_notebooks.py -k guides/
 
 # After editing a notebook.
 export: .venv/installed

@@ -16,7 +16,7 @@ from medcl_nb.data.phantoms import write_phantom_cases
 from medcl_nb.federated.centre import Centre
 from medcl_nb.federated.coordinator import Coordinator
 from medcl_nb.federated.messages import pack, unpack
-from medcl_nb.learning.stage import loader_for
+from medcl_nb.learning.model import loader_for
 from medcl_nb.methods.registry import FEDERATED
 from medcl_nb.models.text import write_tiny_text_checkpoint
 
@@ -69,7 +69,7 @@ def test_no_message_holds_an_image_a_name_or_a_note(
 
     learner = Learner.load(out / "centre-1")
     cases = pd.concat(Site.open(site).cases for site in noted)
-    (batch,) = loader_for(learner._model, None).batches(cases, len(cases))
+    (batch,) = loader_for(learner.model, None).batches(cases, len(cases))
     pictures = batch.images.contiguous().numpy()
     assert not [leak for message in messages for leak in leaks(message, pictures)]
     assert not any(str(tmp_path.parent).encode() in message for message in messages)

@@ -238,3 +238,22 @@ def test_a_federation_of_format_1_ends_as_it_did(start, join, address, method):
     assert "sent again" in Path("A/sent.log").read_text("utf-8")
     for name in "AB":
         assert_answers(Path(name), f"serve-{method}-{name}")
+
+
+def test_a_site_counts_once_when_its_centre_loses_its_folder(
+    start, join, medcl, address, tasks, tiny, backbone
+):
+    medcl("invite", "hub", "--address", address, "--centres", "A,B,twin")
+    hub, a = start("serve", "hub", "--wait", "0", *tiny), join("A", tasks["A"])
+    hub.says("Exchange 2, with A")
+    a.kill()
+    shutil.rmtree("A")
+    medcl("invite", "hub", "--centres", "A", "--renew")  # ends the old visit at once
+    assert "would count twice" in join("twin", tasks["A"]).ends(2)
+    a, b = join("A", tasks["A"]), join("B", tasks["B"])
+    assert "site1 is already merged" in a.ends()
+    b.ends()
+    assert "A has sent the same site" in hub.ends(3)
+    assert "gram" not in Path("A/sent.log").read_text("utf-8")
+    two = {name: tasks[name] for name in "AB"}
+    assert_simulated(two, "ridge", backbone=backbone, pixels=32, epochs=2)

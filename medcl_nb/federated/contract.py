@@ -112,6 +112,8 @@ class Federated(Method):
     family = "federated"
     talks: ClassVar[bool] = True
     """False for a variant whose centres each learn alone."""
+    repeatable: ClassVar[bool] = False
+    """True if a task's one update depends on its site alone, and needs no offer."""
     rounds: int = 1
     """How many a task takes."""
     round: int | None = None

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['federated_recipe', 'federated_start', 'Standing', 'Coordinator']
 
-# %% ../../nbs/8_federated/31_coordinator.ipynb #7f39fcd9
+# %% ../../nbs/8_federated/31_coordinator.ipynb #b28d6fe4
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -15,10 +16,11 @@ import torch
 
 from ..base.errors import InputError, choices, log
 from ..data.labels import alike, class_key
-from .contract import CLOSING, Federated, Hub, Task, Update
+from .contract import CLOSING, Federated, Hub, Task, Tensors, Update
 from medcl_nb.federated.messages import (
     LARGEST,
     Refusal,
+    load_state,
     pack,
     require_terms,
     terms_of,
@@ -29,9 +31,7 @@ from ..learning.model import Model, seeded, start_model
 from ..methods.contract import Method
 from medcl_nb.methods.registry import (
     FEDERATED,
-    METHODS,
     Recipe,
-    find_method,
     make_recipe,
 )
 
@@ -40,17 +40,11 @@ def federated_recipe(
     method: str | type[Method] | None, profile: str | None, chosen: Mapping[str, Any]
 ) -> Recipe:
     """A federated method with all its settings, of which `chosen` are given."""
-    name, found = find_method(method or "ridge")
-    if name == "ridge":
-        found = find_method("fed-ridge")[1]
-        chosen = {
-            f"fed-{key}" if key.startswith("ridge.") else key: value
-            for key, value in chosen.items()
-        }
-    if not issubclass(found, Federated):
-        hint = choices(name, ["ridge", *FEDERATED]) * (name in METHODS)
-        raise InputError(f"{name} is not a federated method. {hint}".strip())
-    return make_recipe(found, profile, chosen)
+    recipe = make_recipe(method or "ridge", profile, chosen, federated=True)
+    if not issubclass(recipe.method, Federated):
+        others = choices(recipe.name, ["ridge", *FEDERATED])
+        raise InputError(f"{recipe.name} is not a federated method. {others}")
+    return recipe
 
 
 def federated_start(
@@ -75,7 +69,12 @@ class Standing:
     def finished(self) -> bool:
         return self.task == self.tasks
 
+    @property
+    def owed(self) -> tuple[int, int]:
+        """The task and the round of its next answer."""
+        return self.task, CLOSING if self.finished else self.round
 
+# %% ../../nbs/8_federated/31_coordinator.ipynb #b1781003
 def _counts(header: Mapping[str, Any]) -> dict[str, int]:
     counts = header.get("counts")
     if not (
@@ -88,6 +87,18 @@ def _counts(header: Mapping[str, Any]) -> dict[str, int]:
         raise Refusal("its class counts are malformed")
     return counts
 
+
+def _require_shapes(tensors: Tensors, shapes: Mapping[str, Sequence[int]]) -> None:
+    for name in sorted(shapes.keys() ^ tensors.keys()):
+        raise Refusal(f"{name!r:.80} is {'missing' if name in shapes else 'unknown'}")
+    for name, shape in shapes.items():
+        if (found := list(tensors[name].shape)) != list(shape):
+            raise Refusal(f"{name!r} has the wrong shape {found}, not {list(shape)}")
+
+# %% ../../nbs/8_federated/31_coordinator.ipynb #cb677ef5
+def _mark(update: Update) -> str:
+    return hashlib.sha256(pack({}, update.tensors)).hexdigest()
+
 # %% ../../nbs/8_federated/31_coordinator.ipynb #328632d8
 class Coordinator:
     """One side of a federation, whose state is the file `path`."""
@@ -99,7 +110,7 @@ class Coordinator:
         self.method, self.seed = start.method.eval(), start.recipe.settings.seed
         self.terms, self.largest = terms_of(start), largest
         self._file = Checkpoint(path, self.terms)
-        facts, tensors = self._file.load()
+        facts, tensors = load_state(self._file)
         tasks = [Task(**task) for task in facts.get("tasks", ())]
         self.hub = Hub(tasks, tensors.get("hub", {}))
         self.merges: int = facts.get("merges", 0)
@@ -107,16 +118,16 @@ class Coordinator:
             name: Standing(**saved)
             for name, saved in facts.get("standings", {}).items()
         }
+        self._senders: dict[str, str] = facts.get("senders", {})  # by an update's mark
         self._offered: dict[str, int] = {}
 
     @torch.no_grad()
     def offer(self, centre: str) -> bytes:
         """The offer of the round that `centre` owes; once it has finished, the last."""
-        at = self.standings[centre]
-        round = CLOSING if at.finished else at.round
-        with seeded(self.seed, "offer", at.task, round):
-            tensors = self.method.offer(self.hub, centre, at.task, round)
-        content = pack({"terms": self.terms, "task": at.task, "round": round}, tensors)
+        task, round = self.standings[centre].owed
+        with seeded(self.seed, "offer", task, round):
+            tensors = self.method.offer(self.hub, centre, task, round)
+        content = pack({"terms": self.terms, "task": task, "round": round}, tensors)
         self._offered[centre] = len(content)
         return content
 
@@ -128,8 +139,7 @@ class Coordinator:
         header, tensors = unpack(content, self.largest)
         require_terms(header, self.terms)
         at, tasks = self.standings[centre], header.get("tasks")
-        owed = at.task, CLOSING if at.finished else at.round
-        if at.closed or (header.get("task"), header.get("round")) != owed:
+        if at.closed or (header.get("task"), header.get("round")) != at.owed:
             raise Refusal("it answers another round than the one that is due")
         if at.finished:
             return None, at.task
@@ -138,16 +148,9 @@ class Coordinator:
         update = Update(Task(centre, at.task, _counts(header)), at.round, tensors)
         if at.round and update.task not in self.hub.tasks:
             raise Refusal("its class counts have changed within a task")
-        shapes = self.method.expected(self.hub, update)
-        for name in sorted(shapes.keys() ^ tensors.keys()):
-            raise Refusal(
-                f"{name!r:.80} is {'missing' if name in shapes else 'unknown'}"
-            )
-        for name, shape in shapes.items():
-            if (found := list(tensors[name].shape)) != list(shape):
-                raise Refusal(
-                    f"{name!r} has the wrong shape {found}, not {list(shape)}"
-                )
+        _require_shapes(tensors, self.method.expected(self.hub, update))
+        if self.method.repeatable and (first := self._senders.get(_mark(update))):
+            raise Refusal(f"{first} has sent the same site, which would count twice")
         return update, tasks
 
     @torch.no_grad()
@@ -167,12 +170,10 @@ class Coordinator:
             at.closed = update is None
             if update is not None:
                 updates.append(update)
+                self._register(update)
                 done, at.round = divmod(at.round + 1, self.method.rounds)
                 at.task += done
         if updates:
-            for update in updates:
-                if not update.round:
-                    self._register(update.task)
             with seeded(self.seed, "merge", self.merges):
                 self.method.merge(self.hub, updates)
             self.hub.derived.clear()
@@ -182,7 +183,12 @@ class Coordinator:
             self._save()
         return refused
 
-    def _register(self, task: Task) -> None:
+    def _register(self, update: Update) -> None:
+        if update.round:
+            return
+        task = update.task
+        if self.method.repeatable:
+            self._senders[_mark(update)] = task.centre
         known = {name for old in self.hub.tasks for name in old.counts}
         for name in task.counts:
             near = sorted(other for other in known if alike(name, other))
@@ -198,6 +204,7 @@ class Coordinator:
         facts = {
             "tasks": [asdict(task) for task in self.hub.tasks],
             "merges": self.merges,
+            "senders": self._senders,
             "standings": {name: asdict(at) for name, at in self.standings.items()},
         }
         self._file.save(facts, {"hub": self.hub.state})

@@ -14,12 +14,13 @@ import pandas as pd
 
 from ..base.errors import InputError, log
 from ..base.settings import require
-from ..data.sites import Record, Site, split_keys
+from ..data.sites import Site
 
-# %% ../../nbs/8_federated/34_paired_tasks.ipynb #fa7af749
-def _shares(cases: pd.DataFrame, count: int, draw: random.Random) -> "pd.Series[int]":
+# %% ../../nbs/8_federated/34_paired_tasks.ipynb #092bdb45
+def _shares(site: Site, count: int, draw: random.Random) -> "pd.Series[int]":
     """For each training case, which of its class's `count` tasks gets it."""
-    keys = pd.Series(split_keys(cases), cases.index)
+    cases = site.cases
+    keys = pd.Series(site.split_keys, cases.index)
     shares = pd.Series(-1, cases.index)
     for label, own in cases[cases["split"] == "train"].groupby("label"):
         patients = sorted(set(keys[own.index]))
@@ -33,7 +34,7 @@ def _shares(cases: pd.DataFrame, count: int, draw: random.Random) -> "pd.Series[
         shares[own.index] = keys[own.index].map(dealt)
     return shares
 
-
+# %% ../../nbs/8_federated/34_paired_tasks.ipynb #1f228df5
 def paired_tasks(site: Site, per_centre: int = 3) -> dict[str, list[Site]]:
     """Two centres' tasks, from the four largest classes of a checked site."""
     require(per_centre in (3, 6), "per_centre", per_centre, "3 or 6")
@@ -46,26 +47,20 @@ def paired_tasks(site: Site, per_centre: int = 3) -> dict[str, list[Site]]:
     classes = sorted(sizes.nlargest(4).index)
     if others := sorted(set(site.classes) - set(classes)):
         log.info(f"{site.name}: the tasks leave out {', '.join(others)}.")
-    draw, cases = random.Random(0), site.cases[site.cases["label"].isin(classes)]
-    shares, used = _shares(cases, per_centre, draw), dict.fromkeys(classes, 0)
+    site = site.subset(site.cases["label"].isin(classes))
+    draw, used = random.Random(0), dict.fromkeys(classes, 0)
+    shares = _shares(site, per_centre, draw)
     tasks = []
     for repeat in range(per_centre // 3):
         for pair in draw.sample(list(itertools.combinations(classes, 2)), 6):
-            share = cases["label"].map({name: used[name] for name in pair})
-            rows = cases.index[share.notna() & ((shares == share) | (shares < 0))]
+            share = site.cases["label"].map({name: used[name] for name in pair})
+            rows = share.notna() & ((shares == share) | (shares < 0))
             used |= {name: used[name] + 1 for name in pair}
-            tasks.append(
-                replace(
-                    site,
-                    name="-".join(pair) + "-2" * repeat,
-                    cases=site.cases.loc[rows].reset_index(drop=True),
-                    fields=site.fields.loc[rows].reset_index(drop=True),
-                    _record=Record(site._record.rule, told=site._record.told),
-                )
-            )
+            name = "-".join([*pair, "2"] if repeat else pair)
+            tasks.append(replace(site.subset(rows), name=name))
     return {"centre-1": tasks[::2], "centre-2": tasks[1::2]}
 
-
+# %% ../../nbs/8_federated/34_paired_tasks.ipynb #ce68f3b7
 def task_counts(tasks: dict[str, list[Site]]) -> pd.DataFrame:
     """The images of each centre, task and class, by split."""
     cases = pd.concat(

@@ -5,30 +5,33 @@
 # %% auto #0
 __all__ = ['joined', 'simulate', 'federate']
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #b81fe0b6
-import inspect
+# %% ../../nbs/8_federated/33_simulation.ipynb #8785aa4a
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
+from .centre_folder import open_as_begun
 
 from ..base.cache import Cache, open_cache
 from ..base.errors import InputError, log
-from ..base.files import PathLike
+from ..base.files import PathLike, read_json
+from ..base.keywords import spelled_out, take
 from ..base.settings import convert, require
-from ..data.check import checked
-from ..data.sites import Site, as_list, open_sites
+from ..data.options import SiteOptions
+from ..data.sites import Site, as_list
 from .centre import Centre
 from .contract import Federated
 from .coordinator import Coordinator, Standing, federated_start
+from ..learning.admission import admit
 from ..learning.checkpoint import claimed
-from ..learning.model import Model, spell_as
+from ..learning.compare import StudyOptions
+from ..learning.jobs import as_begun, run_job
+from ..learning.model import Model, loader_for, spell_as
 from ..learning.prediction import groups_of, results_of, stage_predictions
-from ..learning.runs import sites_job
-from ..learning.stage import admit, fields_job, job_of, loader_for
 from ..methods.contract import Method
+from ..methods.registry import chosen_settings
 from ..scoring.results import Results
 
 # %% ../../nbs/8_federated/33_simulation.ipynb #672361a8
@@ -70,7 +73,7 @@ def _tested(name: str, centre: Centre, groups: pd.DataFrame) -> Results:
     results.predictions.insert(1, "centre", name)
     return results
 
-
+# %% ../../nbs/8_federated/33_simulation.ipynb #a4af62ba
 def joined(parts: Sequence[Results], traffic: Mapping[str, Any]) -> Results:
     """One federation's `Results`, from those of its parts and the centres' bytes."""
     classes = sorted({name for part in parts for name in part.classes})
@@ -101,7 +104,7 @@ def _spelt_alike(tasks: Mapping[str, Sequence[Site]]) -> dict[str, list[Site]]:
             spelt[name].append(replace(site, cases=site.cases.assign(label=labels)))
     return spelt
 
-
+# %% ../../nbs/8_federated/33_simulation.ipynb #847adf14
 def simulate(
     start: Model,
     tasks: Mapping[str, Sequence[Site]],
@@ -122,29 +125,27 @@ def simulate(
         if not any((site.cases["split"] == "test").any() for site in own):
             raise InputError(f"{name}: the test split is empty. Raise --test-share.")
     start, groups = admit(start, sites, False, new_classes), groups_of(sites, by)
-    job = job_of(start) | sites_job(sites) | fields_job(start, sites)
+    job = run_job(start, sites)
     job |= {"the centres": [[name, len(tasks[name]), paces[name]] for name in tasks]}
     centres = {name: Centre(start, tasks[name], out / name, cache) for name in tasks}
     with claimed(out, job):
-        coordinator = Coordinator(
-            start, list(tasks), out / "stages" / "hub.safetensors"
-        )
+        coordinator = Coordinator(start, list(tasks), out / "stages/hub.safetensors")
         if coordinator.method.talks:
             _exchange(coordinator, centres, paces)
         else:
             for centre in centres.values():
                 centre.learn_alone()
-        results = joined(
-            [_tested(name, centre, groups) for name, centre in centres.items()],
-            {
-                name: {"sent": at.sent, "received": at.received}
-                for name, at in coordinator.standings.items()
-            },
-        )
+        traffic = {
+            name: {"sent": at.sent, "received": at.received}
+            for name, at in coordinator.standings.items()
+        }
+        tested = [_tested(name, centre, groups) for name, centre in centres.items()]
+        results = joined(tested, traffic)
         results.save(out)
     return results
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #0e2feded
+# %% ../../nbs/8_federated/33_simulation.ipynb #06e0a402
+@spelled_out
 def federate(
     centres: Sequence[Any],
     out: PathLike,
@@ -156,26 +157,25 @@ def federate(
     set: Mapping[str, Any] | None = None,
     new_classes: Sequence[str] = (),
     by: str | Sequence[str] = (),
-    **options: Any,
+    **options: Unpack[StudyOptions],
 ) -> Results:
     """Simulate `centres`, each a list of sites that are its tasks in order.
 
-    `options` are keywords of `Learner` and of `Site.open`. The models are
-    `centre-1`, `centre-2` and so on, in `out`.
+    The models are `centre-1`, `centre-2` and so on, in `out`.
     """
     lists = [as_list(own) for own in as_list(centres)]
     require(
         bool(lists) and all(lists), "centres", centres, "one or more lists of sites"
     )
-    for_sites = {
-        key: options.pop(key)
-        for key in inspect.signature(Site.open).parameters
-        if key in options and key != "crop"
-    }
-    start = federated_start(method, profile, options | dict(set or {}))
+    reading, settings = take(options, SiteOptions)
+    if (crop := reading.pop("crop", None)) is not None:
+        settings["crop"] = crop  # all centres must crop alike
+    start = federated_start(method, profile, chosen_settings(settings, set))
+    if (job := Path(out, "job.json")).exists():
+        start = as_begun(start, read_json(job))
     paces = () if pace is None else convert("pace", pace, tuple[int, ...])
     flat = [source for own in lists for source in own]
-    sites = iter(checked(open_sites(flat, **for_sites)))
+    sites = iter(open_as_begun(Path(out).glob("centre-*"), flat, reading))
     tasks = {
         f"centre-{number}": [next(sites) for _ in own]
         for number, own in enumerate(lists, 1)

@@ -26,6 +26,7 @@ class FederatedRidge(Federated, Ridge):
     """Ridge on the sums of all centres."""
 
     family, per_site = "", True
+    repeatable = True
     inherit = Method.inherit  # a centre lacks the others' sums
 
     def __init__(

@@ -17,7 +17,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +34,12 @@ from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.node_pb2 import Node
 from flwr.server.superlink.linkstate import InMemoryLinkState, LinkStateFactory
-from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, TaskType
+from flwr.supercore.constant import (
+    FLWR_IN_MEMORY_DB_NAME,
+    NOOP_FEDERATION_ID,
+    OBJECT_PUSH_SESSION_TTL_SECONDS,
+    TaskType,
+)
 from flwr.supercore.error import http_error_translator
 from flwr.supercore.inflatable import inflatable_object as objects
 from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
@@ -56,6 +61,7 @@ from ..messages import LARGEST, Refusal
 _CHUNK = constant.FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE
 _WRAPPERS = 4  # message, record dictionary, array record, array
 _HEARTBEAT = constant.HEARTBEAT_MIN_INTERVAL  # two missed, and a centre is gone
+_PUSH_LIFE = OBJECT_PUSH_SESSION_TTL_SECONDS  # from one stored chunk to the next
 _LIFE = 1e9  # seconds: our messages do not expire
 
 
@@ -254,7 +260,24 @@ def _reaching() -> Iterator[None]:
     ) as error:
         raise Disconnected("the connection broke") from error
 
+# %% ../../../nbs/8_federated/network/41_flower.ipynb #5425cd30
+def _timed(push: Callable[[str, bytes], None]) -> Callable[[str, bytes], None]:
+    def timed_push(name: str, chunk: bytes) -> None:
+        began = time.monotonic()
+        try:
+            push(name, chunk)
+        except (httpx.HTTPError, transfer.ObjectPushError) as error:
+            if (seconds := time.monotonic() - began) < 0.9 * _PUSH_LIFE:
+                raise
+            raise InputError(
+                f"The connection is too slow: sending {len(chunk) / 1e6:.1f} MB took "
+                f"{seconds:.0f} seconds, and Flower waits {_PUSH_LIFE}. Run the same "
+                "command on a line that uploads 0.3 Mbit/s or more. Nothing is lost."
+            ) from error
 
+    return timed_push
+
+# %% ../../../nbs/8_federated/network/41_flower.ipynb #7ac8d921
 @dataclass
 class Line:
     """One visit of a centre."""
@@ -293,12 +316,14 @@ class Line:
                 message_object_trees=[objects.get_object_tree(message)],
             )
             wanted = client.PushMessages(asked)
+            push = calls.make_push_object_fn_protobuf(
+                client.PushObject, self._node, run, wanted.session_id
+            )
             transfer.push_objects(
                 objects.get_all_nested_objects(message),
-                calls.make_push_object_fn_protobuf(
-                    client.PushObject, self._node, run, wanted.session_id
-                ),
+                _timed(push),
                 object_ids_to_push=set(wanted.objects_to_push),
+                max_concurrent_pushes=1,
             )
 
 # %% ../../../nbs/8_federated/network/41_flower.ipynb #04a81fe4
@@ -324,7 +349,7 @@ def _activated(client: FleetHttpClient, public: bytes, address: str) -> Node:
             ) from error
         raise Disconnected("it does not answer") from error
 
-
+# %% ../../../nbs/8_federated/network/41_flower.ipynb #c16e235d
 def _beat(client: FleetHttpClient, node: Node, stop: threading.Event) -> None:
     beat = SendNodeHeartbeatRequest(node=node, heartbeat_interval=_HEARTBEAT)
     while not stop.wait(_HEARTBEAT / 3):

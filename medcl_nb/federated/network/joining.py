@@ -5,27 +5,36 @@
 # %% auto #0
 __all__ = ['join']
 
-# %% ../../../nbs/8_federated/network/44_joining.ipynb #b8bd89b2
-import inspect
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #aa603679
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
+
+from medcl_nb.federated.centre_folder import (
+    RESTORE,
+    begun_sites,
+    has_closed,
+    open_as_begun,
+    require_same,
+)
 
 from ...base.cache import open_cache
 from ...base.errors import InputError, log
 from ...base.files import PathLike, locked
-from ...data.check import checked
-from ...data.sites import Site, as_list, open_sites
-from ..centre import Centre, has_closed
-from .agreed_settings import agreed
+from ...base.keywords import spelled_out, take
+from ...data.options import SiteOptions
+from ...data.sites import as_list
+from ..centre import Centre
+from .agreed_settings import agreed, counted_in
 from .invitations import read_invitation
-from ...learning.folder import ENCODERS
+from ...learning.admission import admit
+from ...learning.compare import StudyOptions
 from ...learning.learner import Learner
-from ...learning.stage import admit
+from ...learning.manifest import ENCODERS
 from ...methods.contract import Method
-from ...methods.registry import BUILT_IN
+from ...methods.registry import BUILT_IN, chosen_settings
 
 if TYPE_CHECKING:
     from medcl_nb.federated.network.flower import Line
@@ -82,7 +91,8 @@ def _attend(invitation: PathLike, guest: _Guest, folder: Path) -> None:
             told, pause = str(cause), min(pause + 0.25, 5)
         time.sleep(pause)
 
-# %% ../../../nbs/8_federated/network/44_joining.ipynb #7539d69f
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #bae029bc
+@spelled_out
 def join(
     invitation: PathLike,
     model: PathLike,
@@ -92,22 +102,22 @@ def join(
     cache: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     new_classes: Sequence[str] = (),
-    **options: Any,
+    **options: Unpack[StudyOptions],
 ) -> Learner:
     """Learn `sites` in order with a federation, into the folder `model`. Resumes.
 
-    `options` are keywords of `Site.open` and of `Learner`. The backbones say where
-    this centre's weights are. The coordinator must have any other setting given.
+    The backbones say where this centre's weights are. The coordinator must have
+    any other setting that is given.
     """
     read_invitation(invitation)  # fails now, rather than after the check
-    folder, opening = Path(model), inspect.signature(Site.open).parameters
-    for_sites = {key: options.pop(key) for key in opening if key in options}
-    chosen = options | dict(set or {})
+    reading, settings = take(options, SiteOptions)
+    folder, chosen = Path(model), chosen_settings(settings, set)
     if not as_list(sites):
         raise InputError("Give at least one site.")
     with locked(folder), open_cache(cache) as kept:
-        own = checked(open_sites(as_list(sites), **for_sites))
-        has_closed(folder, own)  # refuses another model's folder
+        own = open_as_begun([folder], as_list(sites), reading)
+        if has_closed(folder):
+            require_same(folder, begun_sites(folder), own, whole=True)
 
         def prepare(plan: bytes) -> Centre:
             start = agreed(plan, method, chosen)
@@ -116,13 +126,15 @@ def join(
                     "A site asks for cropping, but the federation was begun without "
                     "--crop. Put crop = false in its site.toml, or ask for a restart."
                 )
-            return Centre(admit(start, own, False, new_classes), own, folder, kept)
+            centre = Centre(admit(start, own, False, new_classes), own, folder, kept)
+            centre.catch_up(counted_in(plan))
+            return centre
 
         _attend(invitation, _Guest(prepare), folder)
         if not has_closed(folder):
             raise InputError(
-                f"This invitation has already had its model, and {folder} is not that "
-                "folder. To take part again, ask for an invitation under a new name."
+                f"This centre has already had its model, and {folder} does not hold "
+                f"it. {RESTORE}"
             )
     places = {key: chosen[key] for key in ENCODERS if key in chosen}
     built_in = str(method).lower() in BUILT_IN

@@ -10,12 +10,13 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import pandas as pd
 
 from ...base.errors import InputError, choices, log
 from ...base.files import PathLike, locked
+from ...base.keywords import spelled_out
 from ...base.settings import convert, defaults, require
 from ..coordinator import Coordinator, Standing
 from ..messages import Refusal
@@ -28,7 +29,9 @@ from medcl_nb.federated.network.invitations import (
     split_address,
     tls_file,
 )
+from ...learning.model import Model
 from ...methods.contract import Method
+from ...methods.registry import RunOptions, chosen_settings
 
 if TYPE_CHECKING:
     from medcl_nb.federated.network.flower import Link
@@ -38,7 +41,7 @@ if TYPE_CHECKING:
 class _Rounds:
     coordinator: Coordinator
     link: "Link"
-    plan: bytes
+    start: Model
     wait: float
     centres: Sequence[str] = ()
     visits: dict[str, str] = field(default_factory=dict)
@@ -55,11 +58,29 @@ class _Rounds:
         for name in keys:
             self.coordinator.standings.setdefault(name, Standing())
 
-    def _with(self, lacking: str) -> list[str]:
-        """The centres, but for the refused, that are not yet finished, or closed."""
+    def _owing(self) -> list[str]:
+        """The centres, but for the refused, that lack their final model."""
         standings = self.coordinator.standings
-        active = [name for name in self.centres if name not in self.refused]
-        return [name for name in active if not getattr(standings[name], lacking)]
+        return [
+            name
+            for name in self.centres
+            if name not in self.refused and not standings[name].closed
+        ]
+
+    def _working(self) -> list[str]:
+        return [
+            name
+            for name in self._owing()
+            if not self.coordinator.standings[name].finished
+        ]
+
+    def _plan(self, name: str) -> bytes:
+        tasks = [task for task in self.coordinator.hub.tasks if task.centre == name]
+        if name in self.answers:
+            update = self.coordinator.check(name, self.answers[name])[0]
+            if update and update.task not in tasks:
+                tasks.append(update.task)
+        return announce(self.start, [task.counts for task in tasks])
 
     def _send(self, name: str, kind: str, content: bytes = b"") -> None:
         self.link.send(name, kind, content)
@@ -74,7 +95,7 @@ class _Rounds:
             if visit != before.get(name):
                 log.info(f"{name} has joined.")
                 self.excused.discard(name)
-                self._send(name, "plan", self.plan)
+                self._send(name, "plan", self._plan(name))
 
     def _collect(self, name: str) -> None:
         try:
@@ -87,8 +108,11 @@ class _Rounds:
                 self.excused.discard(name)
         except Refusal as reason:
             log.warning(f"Refused the update of {name}: {reason}.")
-            self.refused[name] = str(reason)
-            self._send(name, "refused", str(reason).encode())
+            self._refuse(name, str(reason))
+
+    def _refuse(self, name: str, reason: str) -> None:
+        self.refused[name] = reason
+        self._send(name, "refused", reason.encode())
 
     def _merge(self, now: float) -> None:
         standings = self.coordinator.standings
@@ -97,32 +121,35 @@ class _Rounds:
             log.info(f"The final model is with {', '.join(sorted(receipts))}.")
         if not self.answers:
             return
-        missing = set(self._with("finished")) - self.answers.keys() - self.excused
+        missing = set(self._working()) - self.answers.keys() - self.excused
         if self.deadline is None:
             self.deadline = now + self.wait
         if missing and now < self.deadline:
             return
         if missing:
             log.warning(f"Going on without {', '.join(sorted(missing))}.")
-        self.coordinator.accept(self.answers)
-        merged = ", ".join(sorted(self.answers))
+        twins = self.coordinator.accept(self.answers)  # each was sound by itself
+        for name, reason in twins.items():
+            self._refuse(name, reason)
+        merged = ", ".join(sorted(self.answers.keys() - twins.keys()))
         log.info(f"Exchange {self.coordinator.merges}, with {merged}.")
         self.answers, self.deadline = {}, None
         self.excused |= missing
 
     def _offer(self) -> None:
-        working = self._with("finished")
+        working = self._working()
         for name in self.visits.keys() - self.asked.keys() - self.answers.keys():
             if self.coordinator.standings[name].closed:
                 self._send(name, "done")
             elif name in working or not working:
                 self._send(name, "offer", self.coordinator.offer(name))
-        owing = working or self._with("closed")
+        owing = working or self._owing()
         absent = [name for name in owing if name not in self.visits]
         if absent and absent != self.awaited:
-            idle = len(absent) == len(owing) < len(self.centres)
-            hint = f" To end without, serve again with --without {','.join(absent)!r}."
-            log.info(f"Waiting for {', '.join(absent)}.{hint * idle}")
+            log.info(f"Waiting for {', '.join(absent)}.")
+            if len(absent) == len(owing) < len(self.centres):
+                names = ",".join(absent)
+                log.info(f"To end without, serve again with --without {names!r}.")
         self.awaited = absent
 
     def step(self, now: float) -> bool:
@@ -132,7 +159,7 @@ class _Rounds:
             self._collect(name)
         self._merge(now)
         self._offer()
-        return bool(self._with("closed"))
+        return bool(self._owing())
 
 # %% ../../../nbs/8_federated/network/43_serving.ipynb #7e588b1b
 def _binding(address: str, listen: str | None) -> tuple[str, int]:
@@ -167,7 +194,8 @@ def _table(rounds: _Rounds) -> pd.DataFrame:
         )
     return pd.DataFrame(rows, columns=["centre", "tasks", "sent", "received", "status"])
 
-# %% ../../../nbs/8_federated/network/43_serving.ipynb #db3e7c8d
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #05ede9f1
+@spelled_out
 def serve(
     folder: PathLike,
     method: str | type[Method] | None = None,
@@ -178,7 +206,7 @@ def serve(
     without: str | Sequence[str] = (),
     profile: str | None = None,
     set: Mapping[str, Any] | None = None,
-    **settings: Any,
+    **settings: Unpack[RunOptions],
 ) -> pd.DataFrame:
     """Coordinate the federation in `folder` until its centres have their models.
 
@@ -194,12 +222,13 @@ def serve(
     roster, keys = read_roster(folder), _admitted(folder, without)
     host, port = _binding(roster.address, listen)
     with locked(folder):
-        start = planned(folder, method, profile, settings | dict(set or {}), from_model)
+        chosen = chosen_settings(settings, set)
+        start = planned(folder, method, profile, chosen, from_model)
         hub = folder / "private" / "hub.safetensors"
         coordinator = Coordinator(start, list(roster.centres), hub)
         with listening(host, port, tls_file(folder), keys) as link:
             log.info(f"Serving {start.recipe.name} on {host}, port {port}, over TLS.")
-            rounds = _Rounds(coordinator, link, announce(start), wait)
+            rounds = _Rounds(coordinator, link, start, wait)
             rounds.admit(keys)
             while rounds.step(time.monotonic()):
                 time.sleep(0.1)
