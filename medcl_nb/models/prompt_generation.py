@@ -9,7 +9,7 @@ __all__ = ['entry_weights', 'entry_prompts']
 import torch
 from torch import Tensor
 
-# %% ../../nbs/4_models/11_prompt_generation.ipynb #ae3471f6
+# %% ../../nbs/4_models/11_prompt_generation.ipynb #4fabf3aa
 def entry_weights(queries: Tensor, entries: Tensor) -> Tensor:
     """α `(cases, blocks, entries)` for `queries` `(cases, width)`."""
     keys, attention = entries[:, :, 0], entries[:, :, 1]

@@ -9,7 +9,6 @@ __all__ = ['Powderless', 'LocalPowderless']
 from typing import Unpack
 
 from .powder import Powder, PowderSettings
-
 from ...models.backbone import Backbone
 
 # %% ../../../nbs/8_federated/methods/11_powderless.ipynb #aa0bcf47
