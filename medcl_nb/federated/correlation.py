@@ -35,7 +35,8 @@ def shared_cosines(signatures: Sequence[Tensor]) -> Tensor:
     lengths = padded.square().sum(-1).cumsum(1).sqrt()  # up to each task
     shared = torch.minimum(covered[:, None], covered) - 1
     lengths = lengths[torch.arange(len(covered))[:, None], shared]  # of i, beside j
-    return (dots / (lengths * lengths.transpose(0, 1)).clamp(min=1e-30)).mean(-1)
+    cosines: Tensor = dots / (lengths * lengths.transpose(0, 1)).clamp(min=1e-30)
+    return cosines.mean(-1)
 
 # %% ../../nbs/8_federated/03_task_correlation_aggregation.ipynb #1b6b94b9
 def likeness(signatures: Sequence[Tensor], power: float) -> Tensor:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -41,9 +41,8 @@ class Pieces:
 
 
 def _read(name: str, **where: Any) -> tuple[Any, Any]:
-    family = AutoConfig.from_pretrained(
-        name, trust_remote_code=False, **where
-    ).model_type
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False, **where)
+    family = config.model_type
     if family not in ("bert", "qwen3"):
         raise InputError(
             f"{name} is a {family} model. A text backbone is BERT or Qwen3."
@@ -53,9 +52,9 @@ def _read(name: str, **where: Any) -> tuple[Any, Any]:
     model = read_weights(name, attn_implementation="eager", **extra, **where)
     return model, AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
 
-# %% ../../nbs/4_models/10_text.ipynb #c3c25101
-class TextEncoder(nn.Module):
-    """A frozen text model, by hub id or local folder."""
+# %% ../../nbs/4_models/10_text.ipynb #59a6850b
+class _Stock(nn.Module):
+    """A stock text model with its tokenizer."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -82,10 +81,8 @@ class TextEncoder(nn.Module):
             return_tensors="pt",
         ).to(self.stock.device)
         ids, real = coded["input_ids"], coded["attention_mask"].bool()
-        if (
-            not (self.causal or self._warned)
-            and (ids == self.tokenizer.unk_token_id).any()
-        ):
+        unread = not self.causal and (ids == self.tokenizer.unk_token_id).any()
+        if unread and not self._warned:
             self._warned = True
             log.warning(
                 f"{Path(self.name).name} cannot read some characters of the clinical "
@@ -93,6 +90,16 @@ class TextEncoder(nn.Module):
                 "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
             )
         return Pieces(ids, real, coded["overflow_to_sample_mapping"])
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+# %% ../../nbs/4_models/10_text.ipynb #56f66553
+class TextEncoder(_Stock):
+    """A frozen text model, by hub id or local folder."""
 
     def embed(self, pieces: Pieces) -> Tensor:
         """Tokens `(pieces, length, width)`."""
@@ -141,12 +148,6 @@ class TextEncoder(nn.Module):
         for number in range(self.depth):
             tokens = self.block(number, tokens, pieces)
         return self.pool(tokens, pieces)
-
-    def train(self, mode: bool = True) -> "TextEncoder":
-        return super().train(False)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "TextEncoder":
-        return self
 
 # %% ../../nbs/4_models/10_text.ipynb #2aa63203
 @functools.lru_cache(maxsize=2)

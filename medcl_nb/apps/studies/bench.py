@@ -61,10 +61,7 @@ def _ratio(first: list[float], second: list[float]) -> dict[str, float]:
 # %% ../../../nbs/9_apps/studies/21_bench.ipynb #7f81e130
 def _photos(source: PathLike | None, folder: Path, count: int) -> dict[str, list[str]]:
     """The files to read: as given, and as small and large JPEG copies."""
-    drawn = source is None
-    listed = list_inputs(
-        write_phantom_sites(folder, count, 256)[0] if source is None else source
-    )
+    listed = list_inputs(source or write_phantom_sites(folder, count, 256)[0])
     given = list(listed["path"][listed["problem"] == ""][:count])
     if len(given) < count:
         raise InputError(
@@ -82,24 +79,21 @@ def _photos(source: PathLike | None, folder: Path, count: int) -> dict[str, list
         for size, picture in copies.items():
             files[size].append(str(folder / f"{size}-{number}.jpg"))
             picture.save(files[size][-1], quality=90)
-    return files | {"given": files["small"] if drawn else given}
+    return files | {"given": given if source else files["small"]}
+
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #6414f306
+def _tuned(model: Model, **levers: Any) -> Model:
+    settings = replace(model.recipe.settings, **levers)
+    return replace(model, recipe=replace(model.recipe, settings=settings))
 
 
 def _training(
-    model: Model,
-    paths: list[str],
-    cache: Cache | None = None,
-    plain: bool = False,
-    **levers: Any,
+    model: Model, paths: list[str], cache: Cache | None = None, plain: bool = False
 ) -> _Work:
     method: Any = copy.deepcopy(model.method)
-    cases = pd.DataFrame(
-        {"path": paths, "digest": paths, "target": np.arange(len(paths)) % 2}
-    )
-    settings, loader = (
-        replace(model.recipe.settings, **levers),
-        loader_for(model, cache),
-    )
+    targets = np.arange(len(paths)) % 2
+    cases = pd.DataFrame({"path": paths, "digest": paths, "target": targets})
+    settings, loader = model.recipe.settings, loader_for(model, cache)
     lesson = Lesson(
         "benchmark",
         0,
@@ -121,23 +115,8 @@ def _training(
     return work
 
 
-def _prediction(
-    model: Model, paths: list[str], **levers: Any
-) -> Callable[[], pd.DataFrame]:
-    recipe = replace(model.recipe, settings=replace(model.recipe.settings, **levers))
-    tuned = replace(model, recipe=recipe)
-    return lambda: predict_inputs(tuned, loader_for(tuned, None), list_inputs(paths))
-
-
-def _peak_gmacs(model: Model) -> float:
-    """The best rate of a large fp32 product, by the plain kernel or the backbone's."""
-    layer: Any = model.method.backbone.blocks[0].widen
-    inputs, best = layer.weight.new_ones(4096, layer.weight.shape[1]), float("inf")
-    for product in [layer, lambda rows: rows @ layer.weight.T] * 20:
-        start = time.perf_counter()
-        product(inputs)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return float(len(inputs) * layer.weight.numel() / best / 1e9)
+def _prediction(model: Model, paths: list[str]) -> Callable[[], pd.DataFrame]:
+    return lambda: predict_inputs(model, loader_for(model, None), list_inputs(paths))
 
 # %% ../../../nbs/9_apps/studies/21_bench.ipynb #7aeb3724
 def _uncertainty(
@@ -153,10 +132,8 @@ def _uncertainty(
     )
     paper = profile_values("paper", "federated")
     sampler = {name: paper[name] for name in paper if name.startswith("sgld")}
-    slow, few = (
-        training("powderless", paths[:2], **sampler),
-        training("powder", paths[:2]),
-    )
+    slow = training("powderless", paths[:2], **sampler)
+    few = training("powder", paths[:2])
     plain, start = _race({"powder": few}, rounds)["powder"], time.perf_counter()
     slow()
     return {
@@ -181,25 +158,67 @@ _RATIOS = {
 def _contenders(
     model: Model, stock: StockUniPrompt, files: dict[str, list[str]], cache: Cache
 ) -> dict[str, _Work]:
-    paths = files["given"]
+    paths, half = files["given"], _tuned(model, patch_share=0.5)
     contenders: dict[str, _Work] = {
         "stock training": lambda: stock.train(paths),
         "training": _training(model, paths),
         "training, plain products": _training(model, paths, plain=True),
-        "training, half the patches": _training(model, paths, patch_share=0.5),
+        "training, half the patches": _training(half, paths),
         "stock prediction": lambda: stock.predict(paths),
         "prediction": _prediction(model, paths),
-        "cached large photos": _training(model, files["large"], cache, patch_share=0.5),
-        "cached small photos": _training(model, files["small"], cache, patch_share=0.5),
+        "cached large photos": _training(half, files["large"], cache),
+        "cached small photos": _training(half, files["small"], cache),
     }
     if has_native_bf16(stock.device):
-        contenders["training, bf16 and half"] = _training(
-            model, paths, patch_share=0.5, precision="bf16"
+        fastest = _tuned(half, precision="bf16")
+        contenders["training, bf16 and half"] = _training(fastest, paths)
+        contenders["prediction, bf16"] = _prediction(
+            _tuned(model, precision="bf16"), paths
         )
-        contenders["prediction, bf16"] = _prediction(model, paths, precision="bf16")
     return contenders
 
 
+def _ratios(seconds: dict[str, list[float]]) -> dict[str, dict[str, float]]:
+    half = seconds["training, half the patches"]
+    times = seconds | {
+        "training, all levers": seconds.get("training, bf16 and half", half)
+    }
+    return {
+        name: _ratio(times[first], times[second])
+        for name, (first, second) in _RATIOS.items()
+        if second in times
+    }
+
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #942ca492
+def _peak_gmacs(model: Model) -> float:
+    """The best rate of a large fp32 product, by the plain kernel or the backbone's."""
+    layer: Any = model.method.backbone.blocks[0].widen
+    inputs, best = layer.weight.new_ones(4096, layer.weight.shape[1]), float("inf")
+    for product in [layer, lambda rows: rows @ layer.weight.T] * 20:
+        start = time.perf_counter()
+        product(inputs)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return float(len(inputs) * layer.weight.numel() / best / 1e9)
+
+
+def _speeds(
+    model: Model, seconds: dict[str, list[float]], images: int
+) -> dict[str, Any]:
+    rates = {name: images / statistics.median(each) for name, each in seconds.items()}
+    method, pixels = copy.deepcopy(model.method), model.recipe.settings.pixels
+    blank = torch.zeros(1, 3, pixels, pixels, device=loader_for(model, None).device)
+    costs = {
+        "training": count_gmacs(lambda: method(blank).sum().backward()),
+        "prediction": count_gmacs(lambda: method(blank)),
+    }
+    peak = _peak_gmacs(model)
+    return {
+        "images_per_second": rates,
+        "peak_gmacs_per_second": peak,
+        "share_of_peak": {name: costs[name] * rates[name] / peak for name in costs},
+    }
+
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #c11176a8
 def bench(
     source: PathLike | None = None,
     *,
@@ -231,17 +250,6 @@ def bench(
         gap = np.abs(ours - stock.predict(files["given"][:8]).numpy()).max()
         seconds = _race(_contenders(model, stock, files, cache), rounds)
         uncertainty = _uncertainty(model, files["given"], cache, rounds)
-    fastest = seconds.get(
-        "training, bf16 and half", seconds["training, half the patches"]
-    )
-    times = seconds | {"training, all levers": fastest}
-    rates = {name: images / statistics.median(each) for name, each in seconds.items()}
-    blank = torch.zeros(1, 3, pixels, pixels, device=device)
-    costs = {
-        "training": count_gmacs(lambda: method(blank).sum().backward()),
-        "prediction": count_gmacs(lambda: method(blank)),
-    }
-    peak = _peak_gmacs(model)
     return {
         "backbone": Path(recipe.settings.backbone).name,
         "pixels": pixels,
@@ -252,15 +260,6 @@ def bench(
         "threads": torch.get_num_threads(),
         "native_bf16": has_native_bf16(device),
         "largest_probability_gap": float(gap),
-        "ratios": {
-            name: _ratio(times[first], times[second])
-            for name, (first, second) in _RATIOS.items()
-            if second in times
-        }
-        | uncertainty,
-        "images_per_second": rates,
-        "peak_gmacs_per_second": peak,
-        "share_of_peak": {
-            name: cost * rates[name] / peak for name, cost in costs.items()
-        },
+        "ratios": _ratios(seconds) | uncertainty,
+        **_speeds(model, seconds, images),
     }

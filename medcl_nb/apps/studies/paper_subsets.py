@@ -8,14 +8,13 @@ __all__ = ['FUNDUS', 'SKIN', 'open_benchmark', 'class_counts']
 # %% ../../../nbs/9_apps/studies/22_paper_subsets.ipynb #ea0742b0
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import pandas as pd
 
 from ...base.errors import log
 from ...base.files import PathLike
 from ...data.layouts import LAYOUTS
-from ...data.sites import Site, open_sites, with_splits
+from ...data.sites import Site, open_sites
 from ...data.sources import find_source
 from ...data.splits import SPLITS
 
@@ -43,19 +42,7 @@ def _draw(site: Site, counts: Mapping[str, int]) -> Site:
             log.warning(
                 f"{site.name} has {found} images of {name}; the paper has {count}."
             )
-    moved = {old: new for new, old in enumerate(cases.index[kept])}
-    faults = tuple(
-        (moved[row], kind, text)
-        for row, kind, text in site._record.faults
-        if row in moved
-    )
-    record = replace(site._record, given=(), faults=faults)
-    return replace(
-        site,
-        cases=with_splits(cases[kept].reset_index(drop=True), record),
-        fields=site.fields[kept].reset_index(drop=True),
-        _record=record,
-    )
+    return site.subset(kept, own_split=False)
 
 # %% ../../../nbs/9_apps/studies/22_paper_subsets.ipynb #318ba232
 def open_benchmark(

@@ -7,7 +7,9 @@ __all__ = ['prompt_tables', 'draw_prompts']
 
 # %% ../../../nbs/9_apps/studies/25_prompt_maps.ipynb #8c63fdcb
 import itertools
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import pandas as pd
 import torch
@@ -18,26 +20,18 @@ from torch.nn.functional import normalize
 from ...learning.learner import Learner
 from ...learning.model import build, grow, stages_of
 from ...methods.contract import Method
-from ...methods.os_prompt import OSPrompt
-from ...methods.uniprompt import UniPrompt
 from ...models.unified_pool import cosines
 from ...scoring.reports.plots import new_figure
 
-# %% ../../../nbs/9_apps/studies/25_prompt_maps.ipynb #b5613a80
-def _pools(method: Method) -> dict[str, list[Tensor]]:
+# %% ../../../nbs/9_apps/studies/25_prompt_maps.ipynb #5407ce6a
+def _pools(uniprompt: Any, os_prompt: Any) -> dict[str, list[Tensor]]:
     """Each pool's prompts `(prompts, width)`, stage by stage."""
-    width = method.backbone.width
-    if isinstance(method, UniPrompt):
-        found = {
-            "uniprompt" + f", block {block}" * (len(method.pools) > 1): pool.values
-            for block, pool in enumerate(method.pools)
-        }
-    else:
-        assert isinstance(method, OSPrompt)
-        found = {
-            f"os-prompt, block {block}": pool.prefixes
-            for block, pool in enumerate(method.pools)
-        }
+    found, width = {}, uniprompt.backbone.width
+    for block, pool in enumerate(uniprompt.pools):
+        several = len(uniprompt.pools) > 1
+        found[f"uniprompt, block {block}" if several else "uniprompt"] = pool.values
+    for block, pool in enumerate(os_prompt.pools):
+        found[f"os-prompt, block {block}"] = pool.prefixes
     return {
         name: [share.detach().cpu().view(-1, width) for share in rows.shares]
         for name, rows in found.items()
@@ -45,7 +39,7 @@ def _pools(method: Method) -> dict[str, list[Tensor]]:
 
 
 def _untrained(learner: Learner) -> Method:
-    model = learner._model
+    model = learner.model
     method = build(model.recipe, model.method.backbone).method
     for stage in stages_of(model.sites):
         grow(method, stage, model.recipe.settings.seed)
@@ -54,13 +48,9 @@ def _untrained(learner: Learner) -> Method:
 # %% ../../../nbs/9_apps/studies/25_prompt_maps.ipynb #bbd0a301
 def _overlap(first: Tensor, second: Tensor) -> float:
     sizes = cosines(first, second).abs()
-    return float(
-        (
-            sizes[~torch.eye(len(sizes), dtype=torch.bool)]
-            if first is second
-            else sizes
-        ).mean()
-    )
+    if first is second:
+        sizes = sizes[~torch.eye(len(sizes), dtype=torch.bool)]
+    return float(sizes.mean())
 
 
 def _dimensions(prompts: Tensor) -> float:
@@ -72,13 +62,10 @@ def _projected(pools: Mapping[str, Tensor], points: int) -> pd.DataFrame:
     everything = normalize(torch.cat(list(pools.values())))
     centre = everything.mean(0)
     axes = torch.linalg.svd(everything - centre, full_matrices=False).Vh[:2].T
-    rows = [
-        (name, *place)
-        for name, prompts in pools.items()
-        for place in ((normalize(prompts) - centre) @ axes)[
-            :: -(-len(prompts) // points)
-        ].tolist()
-    ]
+    rows = []
+    for name, prompts in pools.items():
+        shown = normalize(prompts[:: math.ceil(len(prompts) / points)])
+        rows += [(name, *place) for place in ((shown - centre) @ axes).tolist()]
     return pd.DataFrame(rows, columns=["pool", "x", "y"])
 
 # %% ../../../nbs/9_apps/studies/25_prompt_maps.ipynb #acfe39a2
@@ -86,38 +73,27 @@ def prompt_tables(
     uniprompt: Learner, os_prompt: Learner, points: int = 60
 ) -> dict[str, pd.DataFrame]:
     """The `map`, with at most `points` prompts of a pool, `spread` and `similarity`."""
-    trained = _pools(uniprompt.method) | _pools(os_prompt.method)
-    drawn = _pools(_untrained(uniprompt)) | _pools(_untrained(os_prompt))
+    trained = _pools(uniprompt.method, os_prompt.method)
+    drawn = _pools(_untrained(uniprompt), _untrained(os_prompt))
     joined = {name: torch.cat(shares) for name, shares in trained.items()}
-    spread = [
-        (name, _dimensions(prompts), _dimensions(start := torch.cat(drawn[name])))
-        + (float(torch.cosine_similarity(prompts, start).mean()),)
-        for name, prompts in joined.items()
-    ]
-    first = next(iter(trained))
-    similarity = [
-        (
-            row + 1,
-            column + 1,
-            *(
-                _overlap(pools[first][row], pools[first][column])
-                for pools in (trained, drawn)
-            ),
-        )
-        for row, column in itertools.product(range(len(uniprompt.sites)), repeat=2)
-    ]
-    tables = {
-        "map": _projected(joined, points),
-        "spread": pd.DataFrame(
-            spread, columns=["pool", "dimensions", "untrained", "cosine_with_start"]
-        ),
-        "similarity": pd.DataFrame(
-            similarity, columns=["stage", "other", "overlap", "untrained"]
-        ),
+    spread, similarity = [], []
+    for name, prompts in joined.items():
+        start = torch.cat(drawn[name])
+        kept = float(torch.cosine_similarity(prompts, start).mean())
+        spread.append((name, _dimensions(prompts), _dimensions(start), kept))
+    firsts = [next(iter(pools.values())) for pools in (trained, drawn)]
+    for row, column in itertools.product(range(len(uniprompt.sites)), repeat=2):
+        overlaps = [_overlap(stages[row], stages[column]) for stages in firsts]
+        similarity.append((row + 1, column + 1, *overlaps))
+    measures = ["pool", "dimensions", "untrained", "cosine_with_start"]
+    pairs = ["stage", "other", "overlap", "untrained"]
+    return {
+        "map": _projected(joined, points).round(4),
+        "spread": pd.DataFrame(spread, columns=measures).round(4),
+        "similarity": pd.DataFrame(similarity, columns=pairs).round(4),
     }
-    return {name: table.round(4) for name, table in tables.items()}
 
-
+# %% ../../../nbs/9_apps/studies/25_prompt_maps.ipynb #afcca768
 def draw_prompts(points: pd.DataFrame, similarity: pd.DataFrame) -> Figure:
     """The tables `map` and `similarity`, side by side."""
     figure = new_figure(9, 3.4)
@@ -130,13 +106,8 @@ def draw_prompts(points: pd.DataFrame, similarity: pd.DataFrame) -> Figure:
     matrix = similarity.pivot(index="stage", columns="other", values="overlap")
     right.imshow(matrix, cmap="Blues", vmin=0, vmax=2 * similarity["overlap"].max())
     for stage, other, overlap, untrained in similarity.to_numpy():
-        right.text(
-            other - 1,
-            stage - 1,
-            f"{overlap:.3f}\n({untrained:.3f})",
-            ha="center",
-            va="center",
-        )
+        text = f"{overlap:.3f}\n({untrained:.3f})"
+        right.text(other - 1, stage - 1, text, ha="center", va="center")
     right.set_xticks(range(len(matrix)), map(str, matrix.index))
     right.set_yticks(range(len(matrix)), map(str, matrix.index))
     right.set(xlabel="stage", ylabel="stage", title="uniprompt's overlap (untrained)")

@@ -43,16 +43,12 @@ def calibration_table(cases: pd.DataFrame) -> pd.DataFrame:
         if (rest := here & ~own).any():
             (rule,) = fit_rules(given[rest], labels[rest], patients[rest], [0.1])
             after[here & own] = tempered(given[here & own], rule.temperature)
-    return pd.DataFrame(
-        {
-            "probabilities": name,
-            "images": len(cases),
-            "ece": calibration_error(sure, values.argmax(1) == labels),
-            "floor": calibration_floor(sure),
-        }
-        for name, values in [("as learned", given), ("calibrated", after)]
-        for sure in [values.max(1).clip(0, 1)]
-    )
+    rows = []
+    for name, values in ("as learned", given), ("calibrated", after):
+        sure = values.max(1).clip(0, 1)
+        error = calibration_error(sure, values.argmax(1) == labels)
+        rows.append((name, len(cases), error, calibration_floor(sure)))
+    return pd.DataFrame(rows, columns=["probabilities", "images", "ece", "floor"])
 
 # %% ../../../nbs/9_apps/studies/29_referral_study.ipynb #7ca265ef
 def write_frames(folder: PathLike, each: int = 20) -> dict[str, list[str]]:

@@ -19,7 +19,10 @@ from ...methods.uniprompt import UniPrompt
 from ...models.checkpoints import load_checkpoint
 from ...models.expansion_loss import expansion_loss
 
-# %% ../../../nbs/9_apps/studies/20_stock_uniprompt.ipynb #2e212de2
+# %% ../../../nbs/9_apps/studies/20_stock_uniprompt.ipynb #88798ba9
+_FLIPS = Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM
+
+
 class _Files(Dataset[tuple[Tensor, int]]):
     def __init__(self, paths: Sequence[str], processor: Any, augment: bool) -> None:
         self.paths, self.processor, self.augment = paths, processor, augment
@@ -30,15 +33,12 @@ class _Files(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, number: int) -> tuple[Tensor, int]:
         image = Image.open(self.paths[number]).convert("RGB")
         if self.augment:
-            for flip in (
-                Image.Transpose.FLIP_LEFT_RIGHT,
-                Image.Transpose.FLIP_TOP_BOTTOM,
-            ):
+            for flip in _FLIPS:
                 image = image.transpose(flip) if random.random() < 0.5 else image
             image = image.rotate(random.uniform(-15, 15), Image.Resampling.BILINEAR)
         return self.processor(image, return_tensors="pt")["pixel_values"][0], number % 2
 
-
+# %% ../../../nbs/9_apps/studies/20_stock_uniprompt.ipynb #52041e40
 class StockUniPrompt:
     """The prompts of `method` on the stock model, at the checkpoint's own size."""
 
@@ -62,9 +62,8 @@ class StockUniPrompt:
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         logits, queries = self._forward(images)
-        extra = self.method.expansion_weight * expansion_loss(
-            self.method.pools[0], queries
-        )
+        pool = self.method.pools[0]
+        extra = self.method.expansion_weight * expansion_loss(pool, queries)
         return nn.functional.cross_entropy(logits, labels.to(self.device)) + extra
 
     def train(self, paths: Sequence[str]) -> None:
@@ -79,6 +78,5 @@ class StockUniPrompt:
     def predict(self, paths: Sequence[str]) -> Tensor:
         """Probabilities `(images, classes)`."""
         batches = DataLoader(_Files(paths, self.processor, False), self.batch_size)
-        return torch.cat(
-            [self._forward(images)[0].softmax(1).cpu() for images, _ in batches]
-        )
+        logits = [self._forward(images)[0] for images, _ in batches]
+        return torch.cat(logits).softmax(1).cpu()

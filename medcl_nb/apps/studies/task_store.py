@@ -6,16 +6,13 @@
 __all__ = ['MODALITIES', 'Tasks', 'TaskStore']
 
 # %% ../../../nbs/9_apps/studies/26_task_store.ipynb #6f0da44d
-import functools
-import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from ...learning.jobs import sites_job
 
 from .run_store import Arm, RunStore
 from ...base.cache import open_cache
@@ -27,13 +24,9 @@ from ...data.sites import Site
 from ...federated.centre import Centre
 from ...federated.paired_tasks import paired_tasks
 from ...federated.simulation import joined, simulate
-from ...learning.model import Model, build, fingerprint, start_model
-from ...learning.prediction import tested_cases
-from ...learning.probabilities import answers
-from ...learning.runs import sites_job
+from ...learning.model import Model, fingerprint, start_model
 from ...learning.stage import loader_for
 from ...methods.registry import Recipe
-from ...models.backbone import Backbone
 from ...scoring.results import Results
 
 # %% ../../../nbs/9_apps/studies/26_task_store.ipynb #1a9950c5
@@ -41,8 +34,10 @@ MODALITIES = ("text", "image", "ensemble")
 Tasks = dict[str, list[Site]]
 
 
-class TaskStore(RunStore):
-    """The six tasks of `site`, or of a synthetic one."""
+class _TaskStudy(RunStore):
+    """One site, or a synthetic one, and arms in each modality."""
+
+    federated = True
 
     def __init__(
         self,
@@ -52,14 +47,12 @@ class TaskStore(RunStore):
         label_column: str | None = None,
         text_columns: str = "",
         text_backbone: str | None = None,
-        settings: str = "",
-        **more: Any,
+        **more: Any,  # as for `Study`
     ) -> None:
         self.label_column, self.text_backbone = label_column, text_backbone
-        self.text_columns = text_columns or "itch,age,region" * (not site)
-        settings = re.sub(r"(?<!\S)ridge\.", "fed-ridge.", settings)
+        self.text_columns = text_columns or ("" if site else "itch,age,region")
         source = site or write_phantom_cases(Path(runs, "synthetic"))
-        super().__init__([str(source)], runs, settings=settings, **more)
+        super().__init__([str(source)], runs, **more)
 
     def open(
         self, sources: Sequence[PathLike], labels: str | None, test_share: float | None
@@ -75,29 +68,33 @@ class TaskStore(RunStore):
             require(bool(self.text_columns), "text_columns", "", wanted)
             settings |= {"text_columns": self.text_columns}
             settings |= {"use_images": modality != "text"}
-            if self.text_backbone and method != "fed-ridge":
+            known = self.recipe(Arm(name, method)).options
+            if self.text_backbone and "text_backbone" in known:
                 settings |= {"text_backbone": self.text_backbone}
         return Arm(name, method, settings)
 
     def check(self, arms: Iterable[Arm]) -> None:
         """Refuse a wrong setting of any arm before the first one trains."""
-        opened = functools.cache(Backbone)
-        for recipe in map(self.recipe, arms):
-            build(recipe, opened(recipe.settings.backbone, recipe.settings.pixels))
+        for arm in arms:
+            self.untrained(self.recipe(arm))
 
-    def _place(self, recipe: Recipe, tasks: Tasks) -> Path:
+# %% ../../../nbs/9_apps/studies/26_task_store.ipynb #ca563f4d
+class TaskStore(_TaskStudy):
+    """A folder for each federation of a study."""
+
+    def _federated(self, recipe: Recipe, tasks: Tasks) -> Path:
         job = {name: sites_job(own) for name, own in tasks.items()}
-        return self.folder(recipe) / f"tasks-{fingerprint(job)[:12]}"
+        folder = self.folder(recipe) / f"tasks-{fingerprint(job)[:12]}"
+        if not (folder / "results.json").exists():
+            with open_cache(self.cache) as cache:
+                simulate(start_model(recipe), tasks, folder, cache)
+        return folder
 
     def _run(self, recipe: Recipe, tasks: Tasks, apart: bool = False) -> Results:
         if apart:
             singles = [{name: [site]} for name, own in tasks.items() for site in own]
             return joined([self._run(recipe, single) for single in singles], {})
-        folder = self._place(recipe, tasks)
-        if (folder / "results.json").exists():
-            return Results.load(folder)
-        with open_cache(self.cache) as cache:
-            return simulate(start_model(recipe), tasks, folder, cache)
+        return Results.load(self._federated(recipe, tasks))
 
     def tasks(self, per_centre: int = 3) -> Tasks:
         """Two centres' tasks: the paper's three or six, or the first one or two."""
@@ -105,7 +102,7 @@ class TaskStore(RunStore):
         return {name: own[:per_centre] for name, own in dealt.items()}
 
     def federation(self, arm: Arm, per_centre: int = 3, apart: bool = False) -> Results:
-        """The results of two centres; if `apart`, each task has a model of its own."""
+        """The results of two centres."""
         return self._run(self.recipe(arm), self.tasks(per_centre), apart)
 
     def folds(self, arm: Arm, count: int, apart: bool = False) -> Results:
@@ -120,28 +117,14 @@ class TaskStore(RunStore):
         table = pd.concat([part.predictions for part in parts], ignore_index=True)
         return Results(table, parts[0].info)
 
-    @contextmanager
-    def _loader(self, model: Model, cached: bool) -> Iterator[Loader]:
-        with open_cache(self.cache) as cache:
-            yield loader_for(model, cache if cached else None)
-
     def heads(
-        self, arm: Arm, cached: bool = True, per_centre: int = 3
+        self, arm: Arm, per_centre: int = 3
     ) -> Iterator[tuple[Model, Loader, Site]]:
         """For each task: its centre's final model, a loader for its head, its cases."""
-        self._run(recipe := self.recipe(arm), tasks := self.tasks(per_centre))
-        start = start_model(recipe)
+        recipe, tasks = self.recipe(arm), self.tasks(per_centre)
+        folder, start = self._federated(recipe, tasks), start_model(recipe)
         for name, own in tasks.items():
-            model = Centre(start, own, self._place(recipe, tasks) / name).model()
-            with self._loader(model, cached) as loader:
+            model = Centre(start, own, folder / name).model()
+            with open_cache(self.cache) as cache:
                 for task, site in enumerate(own):
-                    yield model, replace(loader, task=task), site
-
-    def prediction_seconds(self, arm: Arm, cases: int) -> float:
-        """The time to predict up to `cases` test cases of each task, from files."""
-        seconds = 0.0
-        for model, loader, site in self.heads(arm, cached=False):
-            tested, start = tested_cases(model, site, False), time.perf_counter()
-            answers(model, loader, tested[:cases], site.name, site=site.name)
-            seconds += time.perf_counter() - start
-        return seconds
+                    yield model, replace(loader_for(model, cache), task=task), site
