@@ -58,9 +58,9 @@ def _run(method: Federated, phase: Fit | Sweep, batch: Batch, steps: int) -> Non
 def _sent(tensors: Tensors) -> Tensors:
     return {name: value.detach().cpu().clone() for name, value in tensors.items()}
 
-# %% ../../nbs/8_federated/06_toy_federation.ipynb #129e1022
+# %% ../../nbs/8_federated/06_toy_federation.ipynb #8d140338
 @dataclass
-class ToyFederation:
+class _Centres:
     """Centres that each learn a list of batches, with the method that `make` gives."""
 
     make: Callable[[], Federated]
@@ -89,6 +89,20 @@ class ToyFederation:
         method.round = round
         method.receive(_sent(self.coordinator.offer(self.hub, centre, task, round)))
         return method
+
+    def closed(self, centre: str) -> Federated:
+        """A centre's final model, rebuilt without its private part."""
+        batches, model = self.centres[centre], self._new()
+        state = learned_state(self.method(centre, len(batches), CLOSING))
+        for stage in _stages(batches):
+            grow(model, stage, seed=0)
+        public = [name for name in state if name.split(".")[0] not in model.private]
+        fill(model, {name: state[name] for name in public})
+        return model
+
+# %% ../../nbs/8_federated/06_toy_federation.ipynb #3adfba75
+class ToyFederation(_Centres):
+    """The rounds of those centres, and the coordinator's merges."""
 
     def _answer(self, centre: str, task: int, round: int) -> Update:
         method = copy.deepcopy(self.method(centre, task, round))
@@ -127,16 +141,6 @@ class ToyFederation:
             self.hub = Hub(self.hub.tasks, _sent(self.hub.state))
             self.updates.append(updates)
         return self
-
-    def closed(self, centre: str) -> Federated:
-        """A centre's final model, rebuilt without its private part."""
-        batches, model = self.centres[centre], self._new()
-        state = learned_state(self.method(centre, len(batches), CLOSING))
-        for stage in _stages(batches):
-            grow(model, stage, seed=0)
-        public = [name for name in state if name.split(".")[0] not in model.private]
-        fill(model, {name: state[name] for name in public})
-        return model
 
 # %% ../../nbs/8_federated/06_toy_federation.ipynb #b2044648
 def tiny_backbone() -> Backbone:

@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
-from ..divergence import divergence
 from torch import Tensor, nn
 
 from ...data.batches import Batch
@@ -29,6 +28,7 @@ from medcl_nb.federated.contract import (
     shapes_of,
     under,
 )
+from ..divergence import divergence
 from .distillation import Reviewing
 from .fedavg import AveragingSettings
 from ...models.backbone import Backbone

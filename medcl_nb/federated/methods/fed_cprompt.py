@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 import torch
-from ..prompted_tasks import PromptedTasks, PromptSettings
 from torch import Tensor, nn
 
 from ...data.batches import Batch
@@ -29,6 +28,7 @@ from medcl_nb.federated.contract import (
     shapes_of,
     under,
 )
+from ..prompted_tasks import PromptedTasks, PromptSettings
 from ..task_heads import kept
 from ...methods.contract import Fit, Stage, Sweep
 from ...models.backbone import Backbone

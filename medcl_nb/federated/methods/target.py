@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Unpack
 
 import torch
-from ..divergence import divergence
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 
@@ -26,6 +25,7 @@ from medcl_nb.federated.contract import (
     require_positive,
     under,
 )
+from ..divergence import divergence
 from .distillation import Reviewing
 from .fedavg import AveragingSettings, with_image
 from ...methods.contract import Sweep
