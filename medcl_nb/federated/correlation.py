@@ -22,8 +22,8 @@ def signature_sums(queries: Tensor, labels: Tensor, keys: Tensor) -> Tensor:
     """
     pool = keys.transpose(0, 1)
     weights = entry_weights(queries, pool.flatten(1, 2))  # (cases, blocks, all entries)
-    sums: Tensor = torch.tensordot(labels.T.double(), weights.double(), 1)
-    return sums.unflatten(2, pool.shape[1:3])
+    sums = torch.tensordot(labels.T.double(), weights.double(), 1)
+    return torch.unflatten(sums, 2, pool.shape[1:3])
 
 # %% ../../nbs/8_federated/03_task_correlation_aggregation.ipynb #feba0dff
 def shared_cosines(signatures: Sequence[Tensor]) -> Tensor:

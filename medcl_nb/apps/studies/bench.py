@@ -29,10 +29,15 @@ from ...base.settings import profile_values, require
 from ...data.inputs import list_inputs
 from ...data.phantoms import write_phantom_sites
 from ...learning.checkpoint import Checkpoint
-from ...learning.model import LearnedSite, Model, build
+from medcl_nb.learning.model import (
+    LearnedSite,
+    Model,
+    build,
+    loader_for,
+    make_accelerator,
+)
 from ...learning.phases import Lesson, prepare, train_epoch
 from ...learning.prediction import predict_inputs
-from ...learning.stage import loader_for, make_accelerator
 from ...methods.contract import Fit
 from ...methods.registry import make_recipe
 from ...models.backbone import Backbone, has_native_bf16

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from ...learning.jobs import fields_job, sites_job
 
 from .paper_subsets import SKIN, class_counts, open_benchmark
 from ...base.cache import open_cache
@@ -26,14 +25,15 @@ from ...data.check import checked
 from ...data.phantoms import write_phantom_sites
 from ...data.sites import Site
 from ...learning.compare import Trial, run_all
+from ...learning.jobs import fields_job, sites_job
 from ...learning.learner import Learner
-from ...learning.model import Model, build, fingerprint
+from ...learning.model import Model, build, fingerprint, loader_for
 from ...learning.prediction import tested_cases
 from ...learning.probabilities import answers
 from ...learning.processes import need_one_process
-from ...learning.stage import loader_for
 from ...methods.registry import Recipe, make_recipe
-from ...models.backbone import Backbone
+from ...models.backbone import open_encoder
+from ...models.encoder import Encoder
 from ...scoring.comparison import Comparison
 from ...scoring.results import Results
 
@@ -118,7 +118,7 @@ class Study:
                 key = f"{aimed.name}.{name}"
             self.chosen[key] = value
         sources = listed(sites) or write_phantom_sites(self.runs / "synthetic")
-        self._backbone = functools.cache(Backbone)
+        self._encoders: dict[tuple[Any, ...], Encoder] = {}
         self.sites = checked(self.open(sources, labels, test_share))
 
     def open(
@@ -130,10 +130,8 @@ class Study:
             self.chosen.setdefault("batch_size", 16)
         return opened
 
-# %% ../../../nbs/9_apps/studies/23_run_store.ipynb #906a0ebe
-class RunStore(Study):
-    """A folder for each run of a study."""
-
+# %% ../../../nbs/9_apps/studies/23_run_store.ipynb #2db7eb4f
+class _Recipes(Study):
     def recipe(self, arm: Arm, repeat: int = 0) -> Recipe:
         """All settings of one run of `arm`."""
         plain = make_recipe(arm.method, self.profile, {}, self.federated)
@@ -149,9 +147,22 @@ class RunStore(Study):
 
     def untrained(self, recipe: Recipe) -> Model:
         """The model that `recipe` starts from. A wrong setting is refused here."""
-        return build(
-            recipe, self._backbone(recipe.settings.backbone, recipe.settings.pixels)
+        settings, opens = recipe.settings, recipe.method.opens_blocks
+        key = settings.backbone, settings.pixels, settings.view, opens
+        if key not in self._encoders:
+            self._encoders[key] = open_encoder(settings, opens)
+        return build(recipe, self._encoders[key])
+
+    def new_learner(self, recipe: Recipe) -> Learner:
+        """A learner of `recipe` that has learned nothing."""
+        chosen = {name: recipe.values()[name] for name in recipe.chosen | {"seed"}}
+        return Learner(
+            recipe.method, profile=recipe.profile, cache=self.cache, set=chosen
         )
+
+# %% ../../../nbs/9_apps/studies/23_run_store.ipynb #9f849d5a
+class RunStore(_Recipes):
+    """A folder for each run of a study."""
 
     def folder(self, recipe: Recipe) -> Path:
         """Where the run of `recipe` on these sites lies."""
@@ -166,10 +177,7 @@ class RunStore(Study):
         folder = self.folder(recipe)
         if (folder / "results.json").exists():
             return Results.load(folder)
-        learner = Learner(
-            recipe.method, profile=recipe.profile, cache=self.cache, set=recipe.values()
-        )
-        return learner.run(self.sites, folder)
+        return self.new_learner(recipe).run(self.sites, folder)
 
     def learner(self, arm: Arm, repeat: int = 0) -> Learner:
         """The model of `arm` after the last site."""

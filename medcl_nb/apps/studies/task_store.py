@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from ...learning.jobs import sites_job
 
 from .run_store import Arm, RunStore
 from ...base.cache import open_cache
@@ -24,8 +23,8 @@ from ...data.sites import Site
 from ...federated.centre import Centre
 from ...federated.paired_tasks import paired_tasks
 from ...federated.simulation import joined, simulate
-from ...learning.model import Model, fingerprint, start_model
-from ...learning.stage import loader_for
+from ...learning.jobs import sites_job
+from ...learning.model import Model, fingerprint, loader_for, start_model
 from ...methods.registry import Recipe
 from ...scoring.results import Results
 
@@ -82,19 +81,19 @@ class _TaskStudy(RunStore):
 class TaskStore(_TaskStudy):
     """A folder for each federation of a study."""
 
-    def _federated(self, recipe: Recipe, tasks: Tasks) -> Path:
+    def _place(self, recipe: Recipe, tasks: Tasks) -> Path:
         job = {name: sites_job(own) for name, own in tasks.items()}
-        folder = self.folder(recipe) / f"tasks-{fingerprint(job)[:12]}"
-        if not (folder / "results.json").exists():
-            with open_cache(self.cache) as cache:
-                simulate(start_model(recipe), tasks, folder, cache)
-        return folder
+        return self.folder(recipe) / f"tasks-{fingerprint(job)[:12]}"
 
     def _run(self, recipe: Recipe, tasks: Tasks, apart: bool = False) -> Results:
         if apart:
             singles = [{name: [site]} for name, own in tasks.items() for site in own]
             return joined([self._run(recipe, single) for single in singles], {})
-        return Results.load(self._federated(recipe, tasks))
+        folder = self._place(recipe, tasks)
+        if (folder / "results.json").exists():
+            return Results.load(folder)
+        with open_cache(self.cache) as cache:
+            return simulate(start_model(recipe), tasks, folder, cache)
 
     def tasks(self, per_centre: int = 3) -> Tasks:
         """Two centres' tasks: the paper's three or six, or the first one or two."""
@@ -122,7 +121,9 @@ class TaskStore(_TaskStudy):
     ) -> Iterator[tuple[Model, Loader, Site]]:
         """For each task: its centre's final model, a loader for its head, its cases."""
         recipe, tasks = self.recipe(arm), self.tasks(per_centre)
-        folder, start = self._federated(recipe, tasks), start_model(recipe)
+        folder, start = self._place(recipe, tasks), start_model(recipe)
+        if not (folder / "results.json").exists():
+            self._run(recipe, tasks)
         for name, own in tasks.items():
             model = Centre(start, own, folder / name).model()
             with open_cache(self.cache) as cache:
