@@ -47,7 +47,7 @@ def content_box(image: Image.Image) -> _Box:
     area = (box[2] - box[0]) * (box[3] - box[1])
     return box if 10 * area >= image.width * image.height else whole
 
-
+# %% ../../nbs/2_data/21_batches.ipynb #1c480dac
 @dataclass(frozen=True)
 class Preprocessing:
     """How an image becomes the backbone's input."""
@@ -123,10 +123,22 @@ class Batch:
     """In a loss: from a row per image here to a row per image of all processes."""
 
 
-@dataclass(frozen=True)
-class Loader:
-    """Streams a table of cases by `path`, and any `digest`, `target` and `fields`."""
+def _collect(
+    jobs: dict[int, Future[_Pixels]], failures: dict[int, str] | None
+) -> dict[int, _Pixels]:
+    done = {}
+    for row, job in jobs.items():
+        try:
+            done[row] = job.result()
+        except ImageError as error:
+            if failures is None:
+                raise
+            failures[row] = error.cause
+    return done
 
+# %% ../../nbs/2_data/21_batches.ipynb #166898b7
+@dataclass(frozen=True)
+class _Reader:
     preprocessing: Preprocessing
     crop: bool
     device: torch.device
@@ -144,6 +156,24 @@ class Loader:
         side = self.preprocessing.pixels
         return np.frombuffer(kept, np.uint8).reshape(side, side, 3)
 
+    def _batch(self, cases: pd.DataFrame, images: dict[int, _Pixels]) -> Batch:
+        stacked = torch.from_numpy(np.stack(list(images.values())))
+        if self.device.type == "cuda":
+            stacked = stacked.pin_memory().to(self.device, non_blocking=True)
+        targets = cases["target"].tolist() if "target" in cases else [-1] * len(cases)
+        return Batch(
+            self.preprocessing.normalise(stacked),
+            torch.tensor(targets, device=self.device),
+            torch.tensor(list(images), device=self.device),
+            cases["fields"].tolist() if "fields" in cases else (),
+            torch.tensor((cases["path"] != "").tolist(), device=self.device),
+            self.task,
+        )
+
+# %% ../../nbs/2_data/21_batches.ipynb #a664069c
+class Loader(_Reader):
+    """Streams a table of cases by `path`, and any `digest`, `target` and `fields`."""
+
     def batches(
         self,
         cases: pd.DataFrame,
@@ -156,11 +186,6 @@ class Loader:
         rows = range(len(cases)) if order is None else order
         paths = cases["path"].to_numpy()
         digests = cases["digest"].to_numpy() if "digest" in cases else None
-        targets = (
-            cases["target"].to_numpy() if "target" in cases else np.full(len(cases), -1)
-        )
-
-        fields = cases["fields"].to_numpy() if "fields" in cases else None
 
         def load(row: int) -> _Pixels:
             if not paths[row]:  # a case of clinical fields alone
@@ -178,37 +203,7 @@ class Loader:
                     }
                 )
                 if len(waiting) > 2 and (done := _collect(waiting.popleft(), failures)):
-                    labels = torch.tensor(targets[list(done)], device=self.device)
-                    positions = torch.tensor(list(done), device=self.device)
-                    pictured = torch.tensor(paths[list(done)] != "", device=self.device)
-                    yield Batch(
-                        self._tensor(list(done.values())),
-                        labels,
-                        positions,
-                        () if fields is None else list(fields[list(done)]),
-                        pictured,
-                        self.task,
-                    )
-
-    def _tensor(self, images: list[_Pixels]) -> Tensor:
-        stacked = torch.from_numpy(np.stack(images))
-        if self.device.type == "cuda":
-            stacked = stacked.pin_memory().to(self.device, non_blocking=True)
-        return self.preprocessing.normalise(stacked)
-
-
-def _collect(
-    jobs: dict[int, Future[_Pixels]], failures: dict[int, str] | None
-) -> dict[int, _Pixels]:
-    done = {}
-    for row, job in jobs.items():
-        try:
-            done[row] = job.result()
-        except ImageError as error:
-            if failures is None:
-                raise
-            failures[row] = error.cause
-    return done
+                    yield self._batch(cases.iloc[list(done)], done)
 
 # %% ../../nbs/2_data/21_batches.ipynb #7a84a5ae
 def select(cases: pd.DataFrame, split: str, limit: int | None = None) -> pd.DataFrame:

@@ -18,10 +18,24 @@ from ..base.settings import require
 from ..data.batches import Batch
 from ..data.fields import Fields, field_features
 from .contract import Method, Stage, Sweep, task_columns
-from ..models.backbone import Backbone
+from ..models.encoder import Encoder, Pooling
 from ..models.least_squares import fit_classifier
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #26259ce5
+# %% ../../nbs/6_methods/03_ridge.ipynb #0a52c448
+def _blocks_to_read(blocks: Sequence[int] | None, depth: int) -> list[int]:
+    quarters = [math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)]
+    read = sorted(set(blocks or quarters))
+    require(0 <= read[0] and read[-1] < depth, "blocks", blocks, f"0 to {depth - 1}")
+    return read
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #d64214e2
+def _folded(parts: Sequence[Tensor], width: int | None) -> Tensor:
+    joined = torch.cat(list(parts), dim=1)  # (images, features)
+    if width is None or joined.shape[1] <= width:
+        return joined
+    return nn.functional.adaptive_avg_pool1d(joined, width)
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #be5d7daa
 class _SiteSums(nn.Module):
     gram: Tensor  # the upper triangle of G
     cross: Tensor  # B, for this site's own classes in the order of their names
@@ -38,56 +52,31 @@ class _SiteSums(nn.Module):
 def _upper(matrix: Tensor) -> Tensor:
     return torch.ones_like(matrix, dtype=torch.bool).triu()
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #84e4c42f
-class Ridge(Method):
-    """A closed-form classifier on frozen features."""
-
-    private = ("sites",)
-    weights: Tensor
+# %% ../../nbs/6_methods/03_ridge.ipynb #5621c7e0
+class _Answers(Method):
+    weights: Tensor  # (features + 1, classes)
     alone: Tensor  # the weights for an image without fields, and for the reverse
-
-    def __init__(
-        self,
-        backbone: Backbone,
-        blocks: tuple[int, ...] | None = None,  # whose CLS is read, counted from 0
-        balance: float = 0.5,  # 0: classes as common as in training; 1: equally common
-        text_columns: tuple[str, ...] | None = None,
-    ) -> None:
-        super().__init__(backbone)
-        self.text_columns = tuple(name.strip() for name in text_columns or ())
-        depth = len(backbone.widths)
-        quarters = [math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)]
-        self.read, self.balance = sorted(set(blocks or quarters)), balance
-        require(
-            0 <= self.read[0] and self.read[-1] < depth,
-            "blocks",
-            blocks,
-            f"0 to {depth - 1}",
-        )
-        require(0 <= balance <= 1, "balance", balance, "0 to 1")
-        self.sites: Any = nn.ModuleList()
-        self.fields = (
-            field_features([], self.text_columns).shape[1] if text_columns else 0
-        )
-        width = sum(backbone.widths[block] for block in self.read) + self.fields + 1
-        self.register_buffer("weights", torch.zeros(width, 0).double())
-
-    def appearance(self, images: Tensor) -> Tensor:
-        return self.backbone.pooled(images, self.read, ["cls"])[-1]
+    read: list[int]  # the blocks
+    pooling: tuple[Pooling, ...]
+    width: int | None
+    fields: int  # how many of the features are fields
 
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         """`(images, features + 1)` in float64; the last is the constant 1."""
-        tokens = torch.cat(self.backbone.pooled(images, self.read, ["cls"]), dim=1)
+        found = _folded(
+            self.backbone.pooled(images, self.read, self.pooling), self.width
+        )
         if self.fields:
             numbers = field_features(fields or [{}] * len(images), self.text_columns)
-            tokens = torch.cat([tokens, torch.from_numpy(numbers).to(images.device)], 1)
-        return nn.functional.pad(tokens.double(), (0, 1), value=1)
+            found = torch.cat([found, torch.from_numpy(numbers).to(images.device)], 1)
+        return nn.functional.pad(found.double(), (0, 1), value=1)
 
-    def grow(self, stage: Stage) -> None:
-        self.sites.append(_SiteSums(len(self.weights), stage))
-        self.weights = self.weights.new_zeros(len(self.weights), len(stage.classes))
-        if self.fields:
-            self.register_buffer("alone", torch.stack([self.weights] * 2))
+    def appearance(self, images: Tensor) -> Tensor:
+        if self.backbone.widths[self.read[-1]] != self.backbone.width:
+            return super().appearance(images)
+        poolings = dict.fromkeys([*self.pooling, "cls"])  # from the same pass
+        parts = self.backbone.pooled(images, self.read, list(poolings))
+        return parts[list(poolings).index("cls") - len(poolings)]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.features(images) @ (self.alone[0] if self.fields else self.weights)
@@ -102,23 +91,11 @@ class Ridge(Method):
             logits = torch.where(batch.pictured[:, None], logits, alone[1])
         return torch.where(filled[:, None], logits, alone[0])
 
-    def statistics(self, batch: Batch) -> dict[str, Tensor]:
-        features = self.features(batch.images, batch.fields)
-        labels = nn.functional.one_hot(batch.labels, self.weights.shape[1]).double()
-        return {"gram": features.T @ features, "cross": features.T @ labels}
-
-    def finish(self, totals: dict[str, Tensor]) -> None:
-        site = self.sites[-1]
-        site.gram = totals["gram"][_upper(totals["gram"])]
-        site.cross = totals["cross"][:, site.columns]
-        self._solve()
-
-    def _solve(self) -> None:
-        cross = torch.zeros_like(self.weights)
-        for site in self.sites:
-            cross[:, site.columns] += site.cross
-        nothing = torch.zeros_like(self.sites[0].gram)
-        self.solve(sum((site.gram for site in self.sites), nothing), cross)
+# %% ../../nbs/6_methods/03_ridge.ipynb #2117e4ee
+class _Solves(_Answers):
+    balance: float
+    discriminant: bool
+    halfway: bool
 
     def solve(self, triangle: Tensor, cross: Tensor) -> None:
         """Set the weights from the pooled sums."""
@@ -133,27 +110,94 @@ class Ridge(Method):
                 (self.alone[0], [*range(first), -1], 0),
                 (self.alone[1], [*range(first, len(gram))], self.fields),
             ):
-                part = gram[rows][:, rows]
-                weights[rows] = self._fit(part, cross[rows], fields)
+                weights[rows] = self._fit(gram[rows][:, rows], cross[rows], fields)
 
     def _fit(self, gram: Tensor, cross: Tensor, fields: int) -> Tensor:
-        """Measure each number from its mean, so that a missing one counts as usual."""
         first, gram, cross = len(gram) - fields - 1, gram.clone(), cross.clone()
         values = first + 2 * torch.arange(len(self.text_columns) * bool(fields))
         given = values + 1  # the features that say whether there is a number
-        means = (gram[values, -1] / gram[given, -1].clamp(min=1))[:, None]
-        ticks = gram[values, values] == gram[values, -1]  # 0 and 1: their own squares
-        means[ticks & (means[:, 0] > 0) & (means[:, 0] < 1)] = 0.5
+        means = gram[values, -1] / gram[given, -1].clamp(min=1)
+        if self.halfway:
+            ticks = gram[values, values] == gram[values, -1]  # 0, 1: their own squares
+            means[ticks & (means > 0) & (means < 1)] = 0.5
         for sums in gram, gram.T, cross:
-            sums[values] -= means * sums[given]
-        weights = fit_classifier(gram, cross, self.balance, fields)
-        weights[given] -= means * weights[values]
+            sums[values] -= means[:, None] * sums[given]
+        weights = fit_classifier(gram, cross, self.balance, fields, self.discriminant)
+        weights[given] -= means[:, None] * weights[values]
         return weights
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #17f757a3
+class _Learns(_Solves):
+    private = ("sites",)
+    sites: Any  # each site's sums
+
+    def grow(self, stage: Stage) -> None:
+        self.sites.append(_SiteSums(len(self.weights), stage))
+        self.weights = self.weights.new_zeros(len(self.weights), len(stage.classes))
+        if self.fields:
+            self.register_buffer("alone", torch.stack([self.weights] * 2))
 
     def phases(self) -> list[Sweep]:
         return [Sweep(self.statistics, self.finish)]
+
+    def statistics(self, batch: Batch) -> dict[str, Tensor]:
+        features = self.features(batch.images, batch.fields)
+        labels = nn.functional.one_hot(batch.labels, self.weights.shape[1]).double()
+        return {"gram": features.T @ features, "cross": features.T @ labels}
+
+    def finish(self, totals: dict[str, Tensor]) -> None:
+        site = self.sites[-1]
+        site.gram = totals["gram"][_upper(totals["gram"])]
+        site.cross = totals["cross"][:, site.columns]
+        self._solve()
 
     def inherit(self, source: Self, stages: Sequence[int]) -> None:
         for site, number in zip(self.sites, stages, strict=True):
             site.load_state_dict(source.sites[number].state_dict())
         self._solve()
+
+    def _solve(self) -> None:
+        cross = torch.zeros_like(self.weights)
+        for site in self.sites:
+            cross[:, site.columns] += site.cross
+        nothing = torch.zeros_like(self.sites[0].gram)
+        self.solve(sum((site.gram for site in self.sites), nothing), cross)
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #94aa07ee
+class Ridge(_Learns):
+    """A closed-form classifier on frozen features."""
+
+    opens_blocks = False
+    implied = {
+        "pooling": ("cls",),
+        "width": None,
+        "discriminant": False,
+        "halfway": False,
+    }
+
+    def __init__(
+        self,
+        backbone: Encoder,
+        blocks: tuple[int, ...] | None = None,  # which are read, counted from 0
+        balance: float = 0.5,  # 0: classes as common as in training; 1: equally common
+        text_columns: tuple[str, ...] | None = None,
+        pooling: tuple[Pooling, ...] = ("cls", "spread"),
+        width: int | None = 3072,  # the most image features
+        discriminant: bool = True,  # false: one temperature makes the logits
+        halfway: bool = True,  # a missing yes or no counts as between them
+    ) -> None:
+        super().__init__(backbone)
+        require(0 <= balance <= 1, "balance", balance, "0 to 1")
+        require(width is None or 0 < width <= 20_000, "width", width, "1 to 20000")
+        require(len(pooling) > 0, "pooling", pooling, "one or more poolings")
+        self.read = _blocks_to_read(blocks, len(backbone.widths))
+        self.pooling, self.width = tuple(dict.fromkeys(pooling)), width
+        self.balance, self.discriminant, self.halfway = balance, discriminant, halfway
+        self.text_columns = tuple(name.strip() for name in text_columns or ())
+        self.fields = (
+            field_features([], self.text_columns).shape[1] if text_columns else 0
+        )
+        self.sites = nn.ModuleList()
+        found = len(self.pooling) * sum(backbone.widths[block] for block in self.read)
+        rows = min(found, width or found) + self.fields + 1
+        self.register_buffer("weights", torch.zeros(rows, 0).double())
