@@ -12,7 +12,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -47,6 +47,7 @@ class Settings:
     patch_share: float
     view: View
     fields_as_written: bool
+    grades: tuple[str, ...] | None
 
     def __post_init__(self) -> None:
         for name in ("pixels", "epochs", "patience", "lr", "batch_size", "limit"):
@@ -64,7 +65,7 @@ def require(holds: bool, name: str, value: object, expected: str) -> None:
         raise InputError(f"The setting {name} must be {expected}, not {value!r}.")
 
 # %% ../../nbs/0_base/03_settings.ipynb #fb030b49
-IMPLIED: dict[str, Any] = {"view": "centre", "fields_as_written": True}
+IMPLIED: dict[str, Any] = {"view": "centre", "fields_as_written": True, "grades": None}
 
 # %% ../../nbs/0_base/03_settings.ipynb #e5973ece
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
@@ -81,7 +82,7 @@ def _scalar(value: Any, kind: Any) -> Any:
             raise ValueError(value)
         return kind(number)
     if kind is str:
-        return os.fspath(value)
+        return str(value) if isinstance(value, numbers.Integral) else os.fspath(value)
     return value
 
 
@@ -96,7 +97,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
         require(value in parts, name, value, "one of " + ", ".join(map(str, parts)))
         return value
     if origin is tuple:
-        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        listed = isinstance(value, Iterable) and not isinstance(value, str | Set)
+        items = value if listed else str(value).split(",")
         return tuple(convert(name, item, parts[0]) for item in items)
     try:
         return _scalar(value, kind)

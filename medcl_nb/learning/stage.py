@@ -59,6 +59,18 @@ def _record(
         reading=site.reading,
     )
 
+# %% ../../nbs/7_learning/11_stage.ipynb #b6523b15
+def _training_and_validation(
+    model: Model, cases: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    limit = model.recipe.settings.limit
+    train = select(cases, "train", limit)
+    if not model.method.learns_validation:
+        return train, select(cases, "valid")
+    more = select(cases, "valid", None if limit is None else limit - len(train))
+    both = pd.concat([train, more])
+    return both.sort_values("digest", kind="stable", ignore_index=True), more[:0]
+
 # %% ../../nbs/7_learning/11_stage.ipynb #0e1bc189
 def lesson_cases(
     model: Model, site: Site
@@ -66,7 +78,7 @@ def lesson_cases(
     """Record an admitted `site` as the next; give its training and validation cases."""
     limit, cases = model.recipe.settings.limit, model.cases(site)
     cases = cases.assign(label=spell_as(model.classes, cases["label"]))
-    train, valid = select(cases, "train", limit), select(cases, "valid")
+    train, valid = _training_and_validation(model, cases)
     if train["label"].nunique() == 1 < select(cases, "train")["label"].nunique():
         raise InputError(f"{site.name}: --limit {limit} leaves one class only.")
     valid = valid[valid["label"].isin({*model.classes, *train["label"]})]

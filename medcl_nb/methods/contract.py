@@ -7,7 +7,7 @@ __all__ = ['KEEPS_IMAGES', 'Stage', 'Fit', 'Sweep', 'Method', 'task_columns', 'l
            'toy_stage']
 
 # %% ../../nbs/6_methods/01_contract.ipynb #3079fe8c
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, cast
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Loader
+from ..data.targets import Classes, Target
 from ..models.backbone import Backbone
 from ..models.encoder import Encoder
 from ..models.text import TextEncoder
@@ -69,6 +70,14 @@ class _Traits:
     """False for a method that needs only features, and so takes any `Encoder`."""
     per_site: ClassVar[bool] = False
     """Whether each site has a head of its own, which `Batch.task` picks."""
+    targets: ClassVar[tuple[type[Target], ...]] = (Classes,)
+    """The kinds of target that it can learn."""
+    target: Target = Classes()
+    """The one that the user chose. It is set before the first `grow`."""
+    learns_validation: bool = False
+    """True for a method that holds nothing out: validation cases join the training."""
+    leaves_out: ClassVar[bool] = False
+    """Whether it has `left_out`."""
     family: ClassVar[str] = ""
     """A name under which `settings.ini` holds defaults for several methods."""
     implied: ClassVar[Mapping[str, Any]] = {}
@@ -122,6 +131,14 @@ class Method(_Traits, nn.Module):
     ) -> tuple[pd.DataFrame, pd.DataFrame, Loader]:
         """The cases for the phases and their loader: by default, the site's own."""
         return train, valid, loader
+
+    def left_out(self, batches: Iterable[Batch], patients: Tensor) -> Tensor:
+        """Logits for learned cases, each as if its patient had not been learned.
+
+        They come in the order of the batches, in which each of
+        `patients[batch.rows]` must be one unbroken run. It needs the `private` part.
+        """
+        raise NotImplementedError
 
     def inherit(self, source: Self, stages: Sequence[int]) -> None:
         """Once grown for those `stages` of `source`, become what they alone give."""

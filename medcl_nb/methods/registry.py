@@ -173,6 +173,14 @@ def _setting(key: str, name: str, known: list[str]) -> str:
     raise InputError(f"{name} has no setting {setting!r}. {choices(setting, known)}")
 
 
+def _require_target(name: str, method: "type[Method]", settings: Settings) -> None:
+    from medcl_nb.data.targets import target_of
+
+    if type(target := target_of(settings)) not in method.targets:
+        known = " or ".join(kind.name for kind in method.targets)
+        raise InputError(f"{name} learns {known}, not {target.name}. Use ridge.")
+
+# %% ../../nbs/6_methods/02_registry.ipynb #6d50fc25
 def make_recipe(
     method: "str | type[Method] | None",
     profile: str | None,
@@ -191,7 +199,9 @@ def make_recipe(
     values: dict[str, Any] = {key: default for key, (_, default) in options.items()}
     values |= profile_values(profile, found.family, name) | given
     typed = {key: convert(key, values[key], kind) for key, (kind, _) in options.items()}
-    return Recipe(name, found, profile, make_settings(values), typed, frozenset(given))
+    settings = make_settings(values)
+    _require_target(name, found, settings)
+    return Recipe(name, found, profile, settings, typed, frozenset(given))
 
 # %% ../../nbs/6_methods/02_registry.ipynb #dada1db8
 class EncoderOptions(TypedDict, total=False):
@@ -214,6 +224,10 @@ class RunOptions(EncoderOptions, total=False):
     seed: Annotated[int, Help("the seed of the training", "N")]
     text_columns: Annotated[
         str | Sequence[str], Help("the clinical columns that the model reads", "A,B")
+    ]
+    grades: Annotated[
+        str | Sequence[str | int],
+        Help("the labels are ordered: all of them, lowest first", "0,1,2"),
     ]
 
 
