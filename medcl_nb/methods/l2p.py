@@ -24,7 +24,8 @@ def _uniform(*shape: int) -> nn.Parameter:
 
 def _take(entries: Tensor, chosen: Tensor) -> Tensor:
     """`entries[chosen]`, with a gradient that is the same in every run."""
-    return entries.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
+    rows = entries.index_select(0, chosen.flatten())
+    return rows.view(*chosen.shape, *entries.shape[1:])
 
 # %% ../../nbs/6_methods/07_l2p.ipynb #13943233
 class L2P(Method):
