@@ -30,7 +30,7 @@ test-oldest:
 		| grep -vE '^($(NEWEST))==' > .venv-oldest/floors.txt
 	.venv-oldest/bin/pip install --quiet -c .venv-oldest/floors.txt -e ".[flower]" nbdev pytest pytest-xdist
 	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" OMP_NUM_THREADS=1 \
-		.venv-oldest/bin/pytest -q tests/test_notebooks.py -k guides/
+		.venv-oldest/bin/python -m pytest -q tests/test_notebooks.py -k guides/
 
 # After editing a notebook.
 export: .venv/installed

@@ -54,7 +54,7 @@ TINY = ["--backbone", FIXTURE / "backbone", "--pixels", 32, "--epochs", 2]
 
 def open_stored(folder):
     places = {"backbone": FIXTURE / "backbone"}
-    if "text_backbone" in json.loads((folder / "model.json").read_text("utf-8")):
+    if json.loads((folder / "model.json").read_text("utf-8")).get("text_backbone"):
         places["text_backbone"] = FIXTURE / "text-backbone"
     return Learner.load(folder, **places)
 

@@ -66,7 +66,9 @@ def list_experiments() -> str:
 class _ThisPython(AsyncKernelManager):
     def __init__(self, **options: Any) -> None:
         options |= {"kernel_spec_manager": KernelSpecManager(kernel_dirs=[])}
-        super().__init__(**options, transport_encryption="auto")
+        if hasattr(AsyncKernelManager, "transport_encryption"):  # not in Colab's
+            options["transport_encryption"] = "auto"
+        super().__init__(**options)
 
 
 def experiment(
