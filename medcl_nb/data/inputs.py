@@ -12,14 +12,16 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from ..base.errors import InputError, log
+from ..base.errors import InputError, counted, log
 from ..base.keywords import spelled_out, take
-from .cases import read_cases
-from .fields import Fields, read_fields
+from .cases import dicom_patients, read_cases
+from .fields import read_fields
 from .image_finder import walk
-from .options import TableOptions
-from .sites import Site, SiteLike, as_list
-from .sources import find_source
+from .options import TableOptions, check_settings, layered
+from .roles import patient_role, patients_by_pattern, recalled
+from .sites import Readings, Site, SiteLike, as_list, reading_for
+from .sources import Source, find_source
+from .splits import path_key, patient_folder
 from medcl_nb.reading.images import (
     IMAGE_SUFFIXES,
     UNREADABLE_PICTURES,
@@ -50,19 +52,13 @@ def _folder_inputs(folder: str) -> list[_Input]:
     return rows
 
 
-def _site_inputs(site: Site) -> list[_Input]:
-    missing = {
-        at: text for at, kind, text in site._record.faults if kind == "missing-image"
-    }
-    rows = zip(site.cases.index, site.cases["image"], site.cases["path"], strict=True)
-    return [
-        (
-            image,
-            path,
-            "" if path else missing.get(at, f"image {image!r} was not found."),
-        )
-        for at, image, path in rows
-    ]
+def _site_cases(site: Site) -> pd.DataFrame:
+    cases = site.cases
+    causes = "image " + cases["image"].map(repr) + " was not found."
+    for position, kind, text in site._record.faults:
+        if kind == "missing-image" and position in causes.index:
+            causes[position] = text
+    return cases.assign(problem=causes.where(cases["path"] == "", ""))
 
 # %% ../../nbs/2_data/17_inputs.ipynb #7837998d
 def _why_absent(path: str) -> str:
@@ -75,44 +71,129 @@ def _why_absent(path: str) -> str:
     return f"image {path!r} was not found."
 
 
-def _files(source: SiteLike) -> list[_Input] | None:
-    """The images of a folder or an image file; None for any other source."""
-    if isinstance(source, str | os.PathLike):
-        path = os.path.expanduser(source)
-        suffix = os.path.splitext(path)[1].lower()
-        if os.path.isdir(path):
-            return _folder_inputs(path)
-        if not os.path.exists(path) and suffix in IMAGE_SUFFIXES:
-            return [(os.fspath(source), "", _why_absent(path))]
-        if os.path.exists(path) and (
-            is_image(path) or suffix not in TABLE_SUFFIXES | {".toml", ""}
-        ):
-            return [(os.fspath(source), os.path.abspath(path), "")]
-    return None
-
-# %% ../../nbs/2_data/17_inputs.ipynb #550cdd7f
-def _inputs(
-    source: SiteLike, settings: Mapping[str, Any], text_columns: Sequence[str]
-) -> tuple[list[_Input], list[Fields]]:
-    if (rows := _files(source)) is not None:
-        return rows, [{} for _ in rows]
-    if isinstance(source, Site):
-        rows, cases, others = _site_inputs(source), source.cases, source.fields
-    else:
-        cases, others, _ = read_cases(find_source(source, settings), labelled=False)
-        rows = list(
-            zip(cases["image"], cases["path"], cases["missing-image"], strict=True)
+def _single(given: SiteLike) -> _Input | None:
+    """The row of an image file; None for any other input."""
+    if not isinstance(given, str | os.PathLike):
+        return None
+    path = os.path.expanduser(given)
+    suffix = os.path.splitext(path)[1].lower()
+    if not os.path.exists(path):
+        return (
+            (os.fspath(given), "", _why_absent(path))
+            if suffix in IMAGE_SUFFIXES
+            else None
         )
-    fields, lacking = read_fields(others, text_columns)
-    if lacking and len(cases):
+    is_table = suffix in TABLE_SUFFIXES | {".toml", ""}
+    if os.path.isdir(path) or (is_table and not is_image(path)):
+        return None
+    return os.fspath(given), os.path.abspath(path), ""
+
+
+def _grouped(inputs: Iterable[SiteLike]) -> list[SiteLike | list[_Input]]:
+    """The inputs, with each run of image files as one: there may be thousands."""
+    groups: list[SiteLike | list[_Input]] = []
+    for given in inputs:
+        if (row := _single(given)) is None:
+            groups.append(given)
+        elif groups and isinstance(groups[-1], list):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups
+
+# %% ../../nbs/2_data/17_inputs.ipynb #54753b12
+def _recalled(source: Source, like: Readings, per_patient: bool) -> Source:
+    reading = reading_for(source, like)
+    keys = {"image_column", "patient_column", "patient_pattern"} & reading.keys()
+    fitting = {key: reading[key] for key in keys}
+    return recalled(source, fitting, source.folder or "DataFrame", not per_patient)
+
+
+def _patients(cases: pd.DataFrame, source: Source, per_patient: bool) -> list[str]:
+    options, paths = source.options, cases["path"].tolist()
+    patients: list[str] = cases["patient"].tolist()
+    if pattern := options.get("patient_pattern"):
+        patients = patients_by_pattern(cases["image"], pattern)
+    if any(patients) or options.get("patient_column") == "":
+        return patients
+    origin = "DICOM's PatientID"
+    if not any(patients := dicom_patients(paths)):
+        origin, above = "the folders", os.path.dirname(os.path.abspath(source.folder))
+        patients = [patient_folder(path_key(path, [above])) for path in paths]
+    if per_patient and any(patients):
+        log.info(f"{cases['file'].iloc[0]}: the patient is taken from {origin}.")
+    return patients
+
+# %% ../../nbs/2_data/17_inputs.ipynb #eedca886
+def _warn_of_unlisted(folder: str, cases: pd.DataFrame) -> None:
+    files = (
+        os.path.join(inner, name) for inner, names in walk(folder) for name in names
+    )
+    listed = set(cases["path"])
+    if others := [f for f in files if os.path.abspath(f) not in listed and is_image(f)]:
+        log.warning(
+            f"{folder}: its table leaves out {counted(len(others), 'image')}, such as "
+            f"{others[0]!r}. They get no answer."
+        )
+
+
+def _require_patients(cases: pd.DataFrame) -> None:
+    unknown = cases[cases["patient"] == ""]
+    if len(unknown):
+        file, row, image = unknown[["file", "row", "image"]].iloc[0]
+        place = f"{file}, row {row}" if row else file
+        raise InputError(
+            f"{place}: image {image!r} has no patient ({len(unknown)} in all). Fill "
+            "that in, or say where it is with --patient-column or --patient-pattern."
+        )
+
+# %% ../../nbs/2_data/17_inputs.ipynb #7fd24a5a
+def _file_cases(rows: list[_Input], folder: str = "") -> pd.DataFrame:
+    cases = pd.DataFrame(rows, columns=["image", "path", "problem"])
+    return cases.assign(patient="", file=folder or cases["image"], row=0)
+
+
+def _read(
+    given: SiteLike | list[_Input],
+    settings: Mapping[str, Any],
+    like: Readings,
+    per_patient: bool,
+) -> tuple[pd.DataFrame, pd.DataFrame | None, Source]:
+    if isinstance(given, Site):
+        return _site_cases(given), given.fields, Source("", {}, ())
+    path = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else ""
+    is_folder = os.path.isdir(path)
+    if isinstance(given, list) or (is_folder and not per_patient):
+        source = Source(path, layered(check_settings(settings)), ())
+    else:
+        source = find_source(given, settings)
+    source = _recalled(source, like, per_patient)
+    if isinstance(given, list):
+        return _file_cases(given), None, source
+    if is_folder and not source.listings:
+        return _file_cases(_folder_inputs(path), path), None, source
+    if per_patient or settings.get("patient_column"):
+        for listed in source.listings:
+            patient_role(listed.table, source.options)  # raises if it is unclear
+    cases, others, _ = read_cases(source, labelled=False, gaps=per_patient)
+    if is_folder:
+        _warn_of_unlisted(path, cases)
+    return cases.assign(problem=cases["missing-image"]), others, source
+
+# %% ../../nbs/2_data/17_inputs.ipynb #1e67393f
+def _with_fields(
+    cases: pd.DataFrame, others: pd.DataFrame | None, names: Sequence[str]
+) -> pd.DataFrame:
+    table = pd.DataFrame(index=cases.index) if others is None else others
+    fields, lacking = read_fields(table, names)
+    if lacking and others is not None and len(cases):
         log.warning(
             f"{cases['file'].iloc[0]} lacks {', '.join(map(repr, lacking))}, which the "
             "model reads. It answers without."
         )
-    return [
-        (image, path, "" if known and not image else problem)
-        for (image, path, problem), known in zip(rows, fields, strict=True)
-    ], fields
+    cases = cases.assign(fields=pd.Series(fields, cases.index, dtype=object))
+    by_fields = (cases["image"] == "") & cases["fields"].map(bool)
+    return cases.assign(problem=cases["problem"].mask(by_fields, ""))
 
 # %% ../../nbs/2_data/17_inputs.ipynb #5251b1aa
 @spelled_out
@@ -120,19 +201,31 @@ def list_inputs(
     inputs: SiteLike | Iterable[SiteLike],
     text_columns: Sequence[str] = (),
     /,
+    *,
+    per: str = "image",
+    like: Readings | None = None,
     **options: Unpack[TableOptions],
 ) -> pd.DataFrame:
-    """The `image`, `path` and `problem` of images, folders, tables and sites.
+    """The `image`, `path`, `problem` and `patient` of files, tables and sites.
 
     With `text_columns` they have `fields` too, and a case with any needs no image.
+    With `per="patient"` every row has a patient. `like` is as in `open_sites`.
     """
-    settings, others = take(options, TableOptions)
-    if others:
-        raise InputError(f"Inputs to predict take no option {min(others)!r}.")
-    found = [_inputs(source, settings, text_columns) for source in as_list(inputs)]
-    rows = [row for some, _ in found for row in some]
-    if not rows:
+    settings, unknown = take(options, TableOptions)
+    if unknown:
+        raise InputError(f"Inputs to predict take no option {min(unknown)!r}.")
+    if per not in ("image", "patient"):
+        raise InputError(f"per must be image or patient, not {per!r}.")
+    pieces, per_patient = [], per == "patient"
+    for given in _grouped(as_list(inputs)):
+        cases, others, source = _read(given, settings, like or {}, per_patient)
+        cases = cases.assign(patient=_patients(cases, source, per_patient))
+        if per_patient:
+            _require_patients(cases)
+        if len(cases):
+            pieces.append(_with_fields(cases, others, text_columns))
+    if not pieces:
         raise InputError("No images were given.")
-    table = pd.DataFrame(rows, columns=["image", "path", "problem"], dtype=str)
-    fields: list[Any] = [known for _, some in found for known in some]
-    return table.assign(fields=fields) if text_columns else table
+    whole = pd.concat(pieces, ignore_index=True)
+    table = whole[["image", "path", "problem", "patient"]].astype(str)
+    return table.assign(fields=whole["fields"]) if text_columns else table

@@ -155,6 +155,14 @@ class TableOptions(TypedDict, total=False):
         Help("the folder that the table's images lie in", "DIR"),
     ]
     image_column: Annotated[_Words, Help("the column that names the image", "NAME")]
+    patient_column: Annotated[
+        _Column, Help("the column that identifies the patient", "NAME")
+    ]
+    patient_pattern: Annotated[
+        str | None,
+        _by(_pattern),
+        Help("a regular expression that finds the patient in an image's path", "REGEX"),
+    ]
 
 # %% ../../nbs/2_data/06_options.ipynb #c083bc00
 class SiteOptions(TableOptions, total=False):
@@ -173,14 +181,6 @@ class SiteOptions(TableOptions, total=False):
         Help("columns of zeros and ones, each named after its class", "A,B"),
     ]
     empty_label: Annotated[_Word, Help("the class of rows without a label", "CLASS")]
-    patient_column: Annotated[
-        _Column, Help("the column that identifies the patient", "NAME")
-    ]
-    patient_pattern: Annotated[
-        str | None,
-        _by(_pattern),
-        Help("a regular expression that finds the patient in an image's path", "REGEX"),
-    ]
     split_column: Annotated[
         _Column, Help("the column that says train, valid or test", "NAME")
     ]
