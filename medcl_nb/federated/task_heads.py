@@ -184,7 +184,7 @@ class TaskOutputs(Branches):
         rows = torch.arange(len(images), device=images.device)
         return self.logits(Batch(images, rows, rows))
 
-    def targets(self, batch: Batch) -> Tensor:
+    def task_labels(self, batch: Batch) -> Tensor:
         """The labels as positions among the latest task's classes."""
         columns = torch.tensor(self.columns[-1], device=batch.labels.device)
         return (batch.labels[:, None] == columns).int().argmax(1)
@@ -252,7 +252,7 @@ class TaskHeads(Doubting):
         return self.backbone.trunk(images, first), first
 
     def label_loss(self, batch: Batch, routes: Sequence[Route]) -> Tensor:
-        targets, classes = self.targets(batch), len(self.columns[-1])
+        targets, classes = self.task_labels(batch), len(self.columns[-1])
         return label_loss(routes, targets, classes, self.smoothing, self.branch_losses)
 
     def task_loss(self, batch: Batch) -> tuple[Tensor, list[Route]]:

@@ -109,7 +109,7 @@ class _Rehearsing(_Prototypes):
 def _summarising(method: _Prototypes) -> Sweep:
     def statistics(batch: Batch) -> Tensors:
         features = method.top(method.trunk(batch.images)).double()
-        labels = one_hot(method.targets(batch), len(method.summary)).double()
+        labels = one_hot(method.task_labels(batch), len(method.summary)).double()
         labels = (labels * with_image(batch)[:, None]).T
         return {
             "cases": labels.sum(1, keepdim=True),

@@ -113,7 +113,7 @@ class _Herding(_Exemplars):
     def _herding(self) -> Sweep:
         def statistics(batch: Batch) -> Tensors:
             features = normalize(self.features(self.trunk(batch.images)).float())
-            marks = (self.targets(batch) + 1) * with_image(batch)  # 0: no image
+            marks = (self.task_labels(batch) + 1) * with_image(batch)  # 0: no image
             table = features.new_zeros(self._cases, 1 + features.shape[1])
             table[batch.rows] = torch.cat([marks[:, None], features], dim=1)
             return {"table": table}
@@ -133,7 +133,7 @@ class _Herding(_Exemplars):
         def statistics(batch: Batch) -> Tensors:
             places, cases = (memory.rows[:, None] == batch.rows).nonzero().T
             memory.images[places] = batch.images[cases]
-            memory.targets[places] = self.targets(batch)[cases]
+            memory.targets[places] = self.task_labels(batch)[cases]
             if self.text_columns:
                 logits = self.routes(batch)[-1].logits()
                 memory.text_logits[places] = logits[cases].float()
@@ -157,7 +157,7 @@ class _Compensated(_Herding):
         return [*super().trained(), self.readouts[:-1]]
 
     def label_loss(self, batch: Batch, routes: Sequence[Route]) -> Tensor:
-        logits, targets = ensemble(routes), self.targets(batch)
+        logits, targets = ensemble(routes), self.task_labels(batch)
         plain = _sigmoid_losses(logits, targets)
         weighted = compensation(logits, targets) * plain
         if not self.old_tasks:

@@ -12,8 +12,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import torch
-from ..divergence import divergence
-from ..prompted_tasks import PromptedTasks, PromptSettings
 from torch import Tensor, nn
 
 from ...data.batches import Batch
@@ -26,6 +24,7 @@ from medcl_nb.federated.contract import (
     under,
 )
 from ..correlation import signature_sums
+from ..divergence import divergence
 from medcl_nb.federated.mixed_prompts import (
     Library,
     MixedEntries,
@@ -34,6 +33,7 @@ from medcl_nb.federated.mixed_prompts import (
     shelve,
     shelved,
 )
+from ..prompted_tasks import PromptedTasks, PromptSettings
 from ..task_heads import kept
 from ...methods.contract import Fit, Stage, Sweep
 from ...models.backbone import Backbone
@@ -128,7 +128,10 @@ class DistilledTasks(MixedTasks):
             return loss
         solitude = torch.stack([part.solitude for part in self.tasks[-1].values()])
         return loss + self.dual_weight * dual_loss(
-            ensemble(routes), self.taught(batch), self.targets(batch), solitude.mean(0)
+            ensemble(routes),
+            self.taught(batch),
+            self.task_labels(batch),
+            solitude.mean(0),
         )
 
     def training_phase(self) -> Fit:
@@ -146,7 +149,9 @@ def _signing(
     }
 
     def statistics(batch: Batch) -> Tensors:
-        labels = nn.functional.one_hot(method.targets(batch), len(method.columns[-1]))
+        labels = nn.functional.one_hot(
+            method.task_labels(batch), len(method.columns[-1])
+        )
         texts, sums = method.texts(batch), {}
         for name, pool in pools.items():
             if name == "image":
