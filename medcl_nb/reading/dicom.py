@@ -12,6 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, JpegImagePlugin
+
+from ..base.errors import InputError
+from ..base.files import PathLike
 from medcl_nb.reading.pixels import (
     bit_depth,
     check_size,
@@ -19,11 +24,6 @@ from medcl_nb.reading.pixels import (
     from_fractions,
     stretched,
 )
-from numpy.typing import NDArray
-from PIL import Image, JpegImagePlugin
-
-from ..base.errors import InputError
-from ..base.files import PathLike
 
 # %% ../../nbs/1_reading/02_dicom.ipynb #8ac532bf
 def _first(value: Any) -> float:
@@ -161,6 +161,7 @@ def _whole_frame(dataset: Any) -> bytes:
 
 def _stored_values(dataset: Any) -> NDArray[Any]:
     from pydicom import uid
+    from pydicom.pixels.decoders.base import get_decoder
     from pydicom.pixels.utils import pixel_array
 
     syntax = dataset.file_meta.TransferSyntaxUID
@@ -175,6 +176,11 @@ def _stored_values(dataset: Any) -> NDArray[Any]:
             return pixel_array(dataset, decoding_plugin="pillow")
         except RuntimeError:
             _whole_frame(dataset)
+    if not get_decoder(syntax).is_available:
+        raise InputError(
+            f"no decoder for {syntax.name} is installed. Install python-gdcm, which "
+            "has no wheel for Python 3.15, or pylibjpeg[all]"
+        )
     return pixel_array(dataset)
 
 # %% ../../nbs/1_reading/02_dicom.ipynb #688b4cc0
