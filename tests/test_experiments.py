@@ -27,6 +27,7 @@ WRITES = {
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
     "referral": {"misses.csv": 8, "foreign.csv": 9, "maps.csv": 1},
     "powderless": {"counts.csv": 12, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
+    "encoders": {"choices.csv": 21},
     "prompts": {"spread.csv": 6, "similarity.csv": 4},
 }
 
@@ -60,7 +61,11 @@ def no_kernel(monkeypatch, run_notebook):
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.stem)
 def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
     name, known = notebook.stem, papermill.inspect_notebook(str(notebook))
-    given = {"backbone": backbone, "pixels": 32, "epochs": 1} | FEW.get(name, {})
+    given = {"backbone": backbone, "pixels": 32} | FEW.get(name, {})
+    if "epochs" in known:
+        given["epochs"] = 1
+    if "others" in known:
+        given["others"] = backbone
     if "text_backbone" in known:
         given["text_backbone"] = request.getfixturevalue("text_backbone")
     if name in WRITES:

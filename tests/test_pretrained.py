@@ -1,4 +1,4 @@
-"""Tests on the real DINOv2-small, which is fetched once."""
+"""Tests on real encoders, which are fetched once."""
 
 import numpy as np
 import pandas as pd
@@ -7,11 +7,13 @@ import torch
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModel
 
-from medcl_nb import Learner, check_method
+from medcl_nb import InputError, Learner, check_method
 from medcl_nb.data.batches import Loader
 from medcl_nb.data.phantoms import write_phantom_sites
 from medcl_nb.methods.registry import METHODS
 from medcl_nb.models.backbone import Backbone
+from medcl_nb.models.checkpoints import write_tiny_checkpoint
+from medcl_nb.models.encoder import StockEncoder
 
 NAME = "facebook/dinov2-small"
 BF16_TOLERANCE = 0.05  # in probability; the performance page states it
@@ -28,6 +30,48 @@ def test_from_a_file_we_equal_the_stock_model(sites, tmp_path):
         expected = AutoModel.from_pretrained(NAME)(**inputs).pooler_output
     torch.testing.assert_close(backbone(batch.images), expected, atol=1e-3, rtol=0)
     assert len(backbone.revision) == 40
+
+
+@pytest.mark.parametrize(
+    "name", ["microsoft/resnet-50", "google/siglip-base-patch16-224"]
+)
+def test_other_families_equal_the_stock_model(name, sites):
+    picture = Image.open(sites[0] / "images/case-0-0002.png").resize((413, 300))
+    encoder = StockEncoder(name, 224)
+    steps = encoder.preprocessing
+    images = steps.normalise(torch.tensor(steps.shrink(picture))[None])
+    inputs = AutoImageProcessor.from_pretrained(name)(picture, return_tensors="pt")
+    expected = encoder.stock(**inputs).pooler_output.flatten(1)
+    torch.testing.assert_close(encoder(images), expected, atol=1e-3, rtol=0)
+
+
+def test_the_edges_of_a_wide_image_move_the_answer(sites, backbone, tmp_path):
+    plain = Image.open(sites[0] / "images/case-0-0002.png").resize((400, 300))
+    painted = plain.copy()
+    for left in 0, 360:
+        painted.paste("red", (left, 0, left + 40, 300))
+    files = [tmp_path / "plain.png", tmp_path / "painted.png"]
+    plain.save(files[0])
+    painted.save(files[1])
+
+    def change(**settings):
+        learner = Learner(backbone=backbone, pixels=32, **settings).learn(sites[0])
+        return np.ptp(learner.predict(files)["p_benign"].to_numpy())
+
+    assert change(view="centre") < 1e-3 < change()
+
+
+def test_ridge_keeps_a_model_on_an_encoder_that_prompts_cannot_open(sites, tmp_path):
+    resnet = write_tiny_checkpoint(tmp_path / "resnet", "resnet")
+    learner = Learner(backbone=resnet, pixels=32).learn(sites[0])
+    learner.save(tmp_path / "model")
+    images = sorted(sites[1].glob("images/*"))[:3]
+    loaded = Learner.load(tmp_path / "model")
+    pd.testing.assert_frame_equal(loaded.predict(images), learner.predict(images))
+    with pytest.raises(InputError, match="can open DINOv2, ViT and CLIP"):
+        Learner("uniprompt", backbone=resnet, pixels=32)
+    with pytest.raises(InputError, match="to fit in this machine's memory"):
+        Learner(backbone=resnet, pixels=200_000)
 
 
 @pytest.mark.parametrize("method", ["ridge", "uniprompt"])

@@ -193,11 +193,12 @@ _COMMANDS |= {
 # %% ../../nbs/9_apps/03_flags.ipynb #af02631b
 _COMMANDS |= {
     "compare": (
-        "Run several methods on the same splits. Resumes.",
+        "Run several methods on the same splits, or rank encoders. Resumes.",
         "site+",
         _OUT
         | {
-            "methods": _flag("the first is the baseline", required=True, metavar="A,B"),
+            "methods": _flag("the first is the baseline (ridge)", metavar="A,B"),
+            "backbones": _flag("rank these encoders", metavar="A,B", action=_Joining),
             "seeds": _flag("repeat with this many seeds", int, metavar="N"),
             "folds": _flag("cross-validate by patient", int, metavar="K"),
             "orders": _flag(
@@ -205,6 +206,7 @@ _COMMANDS |= {
             ),
         }
         | {name: flag for name, flag in LEARNER.items() if name != "method"}
+        | {"pixels": _flag("the side of the input; several are ranked", metavar="N,M")}
         | SITE
         | _NEW_CLASS,
     ),

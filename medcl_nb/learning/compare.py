@@ -9,24 +9,26 @@ __all__ = ['Trial', 'run_all', 'StudyOptions', 'compare']
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from .jobs import sites_job
-
 from ..base.cache import Cache, open_cache
 from ..base.errors import InputError, choices, log
 from ..base.files import PathLike
 from ..base.keywords import spelled_out, take
-from ..base.settings import Settings, require
+from ..base.settings import Settings, convert, require
 from ..data.check import checked
 from ..data.options import SiteOptions
 from ..data.sites import Site, SiteLike, open_sites
 from .checkpoint import OtherRun, claimed
+from .encoder_choice import cross_validate
+from .jobs import sites_job
 from .learner import Learner
+from .model import fingerprint
 from .processes import on_first, together
 from ..methods.contract import Method
 from medcl_nb.methods.registry import (
@@ -87,8 +89,8 @@ class Trial:
     order: int = 0
 
 
-def run_all(plan: Sequence[Trial], out: PathLike) -> Comparison:
-    """Carry out every trial, and write their comparison to `out`."""
+def run_all(plan: Sequence[Trial], out: PathLike, ranked: bool = False) -> Comparison:
+    """Carry out every trial and compare them in `out`; if `ranked`, best first."""
     runs, failures = [], []
     for number, one in enumerate(plan, 1):
         log.info(f"Run {number} of {len(plan)}: {one.method}, {one.name}.")
@@ -103,6 +105,10 @@ def run_all(plan: Sequence[Trial], out: PathLike) -> Comparison:
     if not runs:
         raise InputError(f"Every run failed. The first: {failures[0]['error']}")
     comparison = Comparison(runs, failures)
+    if ranked:
+        accuracy = comparison.table.set_index("method")["faa"]
+        runs.sort(key=lambda run: -accuracy[run.method])
+        comparison = Comparison(runs, failures)
     on_first(comparison.save, out)
     return comparison
 
@@ -123,14 +129,88 @@ def _run(
 class StudyOptions(RunOptions, SiteOptions, total=False):
     """The keywords of a function that both opens sites and starts models."""
 
+# %% ../../nbs/7_learning/22_compare.ipynb #607a85ac
+def _arms(
+    methods: Iterable[str | type[Method]],
+    profile: str | None,
+    chosen: dict[str, Any],
+    backbones: str | Sequence[PathLike] | None,
+) -> dict[str, Recipe]:
+    if backbones and "backbone" in chosen:
+        raise InputError("Give --backbone or --backbones, not both.")
+    varied: dict[str, tuple[Any, ...]] = {}
+    if backbones:
+        listed = convert("backbones", backbones, tuple[str, ...])
+        varied["backbone"] = tuple(name.strip() for name in listed)
+    if "pixels" in chosen:
+        varied["pixels"] = convert("pixels", chosen["pixels"], tuple[int, ...])
+    arms, plain = {}, not backbones and len(varied.get("pixels", ())) < 2
+    for values in itertools.product(*varied.values()):
+        given = chosen | dict(zip(varied, values, strict=True))
+        for recipe in _recipes(methods, profile, given):
+            encoder = f"{recipe.settings.backbone}, {recipe.settings.pixels} px"
+            arms[recipe.name if plain else f"{recipe.name}, {encoder}"] = recipe
+    return arms
+
+
+def _folder(out: PathLike, arm: str, recipe: Recipe) -> Path:
+    if arm == recipe.name:
+        return Path(out, arm)
+    encoder = re.sub(r"\W", "-", Path(recipe.settings.backbone).name)
+    return Path(
+        out, f"{recipe.name}-{encoder}-{recipe.settings.pixels}-{fingerprint(arm)[:6]}"
+    )
+
+# %% ../../nbs/7_learning/22_compare.ipynb #cc2079f1
+def _plan(
+    arms: Mapping[str, Recipe],
+    sites: list[Site],
+    out: PathLike,
+    repeats: tuple[int, int, int | None],  # seeds, orders, folds
+    work: Callable[[Recipe, int, list[Site], Path], Results],
+) -> list[Trial]:
+    seeds, orders, folds = repeats
+    splits: dict[int | None, list[Site]] = {None: sites}
+    if folds:
+        splits = {
+            fold: [site.resplit(fold=fold, folds=folds) for site in sites]
+            for fold in range(folds)
+        }
+    plan, arranged = [], enumerate(_orders(len(sites), orders))
+    grid = itertools.product(arms.items(), range(seeds), arranged, splits)
+    for (arm, recipe), repeat, (order, positions), fold in grid:
+        seed = recipe.settings.seed + repeat
+        name = f"seed{seed}-order{order}" + ("" if fold is None else f"-fold{fold}")
+        ordered = [splits[fold][position] for position in positions]
+        run = partial(work, recipe, seed, ordered, _folder(out, arm, recipe) / name)
+        plan.append(Trial(arm, name, seed, run, fold, order))
+    return plan
+
+# %% ../../nbs/7_learning/22_compare.ipynb #b8764849
+def _left_out_plan(
+    arms: Mapping[str, Recipe],
+    sites: list[Site],
+    out: PathLike,
+    cache: Cache,
+    new_classes: Sequence[str],
+) -> list[Trial]:
+    log.info("Leaving each patient out in turn. The test split takes no part.")
+    plan = []
+    for arm, recipe in arms.items():
+        folder = _folder(out, arm, recipe) / "left-out"
+        work = partial(cross_validate, recipe, sites, folder, cache, new_classes)
+        plan.append(Trial(arm, "left-out", recipe.settings.seed, work))
+    return plan
+
 # %% ../../nbs/7_learning/22_compare.ipynb #9b4e8d5c
 @spelled_out
 @together()
 def compare(
     sites: SiteLike | Iterable[SiteLike],
-    methods: str | Sequence[str | type[Method]],
-    out: PathLike,
+    methods: str | Sequence[str | type[Method]] = "ridge",
+    out: PathLike = "medcl-compare",
     *,
+    backbones: str | Sequence[PathLike] | None = None,
     seeds: int = 1,
     folds: int | None = None,
     orders: int = 1,
@@ -140,7 +220,10 @@ def compare(
     new_classes: Sequence[str] = (),
     **options: Unpack[StudyOptions],
 ) -> Comparison:
-    """Run every method on the same splits; the first is the baseline of differences."""
+    """Run every method on the same splits; the first is the baseline of differences.
+
+    With `backbones` or several `pixels`, the rows are ranked, and the best is first.
+    """
     require(seeds >= 1, "seeds", seeds, "1 or more")
     require(folds is None or folds >= 2, "folds", folds, "2 or more")
     for_sites, settings = take(options, SiteOptions)
@@ -150,25 +233,15 @@ def compare(
         settings["crop"] = for_sites.pop("crop")
     if isinstance(methods, str):
         methods = [name.strip() for name in methods.split(",")]
-    recipes = _recipes(methods, profile, chosen_settings(settings, set))
+    arms = _arms(methods, profile, chosen_settings(settings, set), backbones)
+    names = {recipe.name for recipe in arms.values()}
+    ranked, repeats = arms.keys() != names, (seeds, orders, folds)
     opened = checked(open_sites(sites, **for_sites))
-    splits: dict[int | None, list[Site]] = {None: opened}
-    if folds:
-        splits = {
-            fold: [site.resplit(fold=fold, folds=folds) for site in opened]
-            for fold in range(folds)
-        }
-    grid = itertools.product(
-        recipes, range(seeds), enumerate(_orders(len(opened), orders)), splits
-    )
     job = {"the command": "compare", "--folds": folds} | sites_job(opened)
     with claimed(Path(out), job), open_cache(cache, shared=True) as shared:
-        plan = []
-        for recipe, repeat, (order, positions), fold in grid:
-            seed = recipe.settings.seed + repeat
-            name = f"seed{seed}-order{order}" + ("" if fold is None else f"-fold{fold}")
-            ordered = [splits[fold][position] for position in positions]
-            folder = Path(out, recipe.name, name)
-            work = partial(_run, recipe, seed, ordered, folder, shared, new_classes)
-            plan.append(Trial(recipe.name, name, seed, work, fold, order))
-        return run_all(plan, out)
+        if ranked and names == {"ridge"} and repeats == (1, 1, None):
+            plan = _left_out_plan(arms, opened, out, shared, new_classes)
+        else:
+            work = partial(_run, cache=shared, new_classes=new_classes)
+            plan = _plan(arms, opened, out, repeats, work)
+        return run_all(plan, out, ranked)
