@@ -162,12 +162,21 @@ def _calibrate(given: _Given) -> None:
 # %% ../../nbs/9_apps/04_cli.ipynb #f2ede265
 def _tally(rows: Sequence[Any], file: str | Path, done: str) -> int:
     failed = [row for row in rows if row["status"] != "ok"]
-    referred = sum(str(row["refer"]) == "True" for row in rows)
-    tail = f" {referred} referred to a physician." if referred else ""
-    say(f"{file}: {len(rows) - len(failed)} of {len(rows)} images {done}.{tail}")
+    unit = "image" if "image" in rows[0] else "patient"
+    tail = ""
+    if "decision" in rows[0]:
+        decisions = [row["decision"] for row in rows]
+        counts = (
+            f"{decisions.count(one)} {one}"
+            for one in ("positive", "negative", "review")
+        )
+        tail = f" Decisions: {', '.join(counts)}."
+    elif referred := sum(str(row["refer"]) == "True" for row in rows):
+        tail = f" {referred} referred to a physician."
+    say(f"{file}: {len(rows) - len(failed)} of {len(rows)} {unit}s {done}.{tail}")
     if failed:
         log.warning(
-            f"{len(failed)} failed; each one's status says why. {failed[0]['image']}: "
+            f"{len(failed)} failed; each one's status says why. {failed[0][unit]}: "
             f"{failed[0]['status']}"
         )
     return 3 if failed else 0

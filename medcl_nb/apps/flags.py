@@ -113,6 +113,10 @@ _AT_SITE: _Flags = {
         "whose calibration or federated head answers (the latest)", metavar="NAME"
     )
 }
+_PER: _Flags = {"per": _flag("what gets one answer", choices=["image", "patient"])}
+_QUESTION: _Flags = _PER | {
+    "positive": _flag("screen for these classes", metavar="A,B", action=_Joining)
+}
 _JSON: _Flags = {"json": _flag("print JSON", bool)}
 
 # %% ../../nbs/9_apps/03_flags.ipynb #c0c1a3cd
@@ -148,18 +152,32 @@ _COMMANDS |= {
     "evaluate": (
         "Score a model on each site's test split.",
         "model site+",
-        _OUT | {"all": _flag("score every case", bool)} | _BY | _PREDICTING | SITE,
+        _OUT
+        | {"all": _flag("score every case", bool)}
+        | _QUESTION
+        | {
+            "prevalence": _flag(
+                "also give PPV and NPV at this share of positives", float, metavar="P"
+            )
+        }
+        | _BY
+        | _PREDICTING
+        | SITE,
     ),
     "calibrate": (
-        "Set when a model refers a site's cases to a physician.",
+        "Set when a model abstains at a site, and its threshold for screening.",
         "model site",
         {
             "risk": _flag(
-                "the share of each class that may be answered wrongly (0.1)",
-                float,
+                "the share of each class that may be answered wrongly (0.1), "
+                "or one for each as CLASS=R,CLASS=R",
                 metavar="R",
-            )
+            ),
+            "sensitivity": _flag(
+                "the share of positive cases to find (0.9)", float, metavar="S"
+            ),
         }
+        | _QUESTION
         | _NAME
         | _PREDICTING
         | SITE,
@@ -168,6 +186,7 @@ _COMMANDS |= {
         "Classify images, folders or the images of a table.",
         "model input+",
         {"out": _flag("the table to write", required=True, metavar="FILE.csv")}
+        | _PER
         | _AT_SITE
         | _PREDICTING
         | TABLE,

@@ -18,12 +18,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from .manifest import Manifest, read_manifest
 from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.files import read_json, replacing, write_json
 from .folder import to_bytes
+from .manifest import Manifest, read_manifest
 from .processes import locked_by_first, on_first
 
 # %% ../../nbs/7_learning/07_checkpoint.ipynb #e9829f4c
@@ -107,10 +107,12 @@ def refuse_other_file(path: Path) -> None:
         if not path.exists():
             return
         with path.open("rb") as file:
-            start = file.read(30).removeprefix(codecs.BOM_UTF8)
+            start = file.read(40).removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InputError(f"{path}: cannot write it ({error.strerror}).") from error
-    if start and not start.startswith(b"image,prediction,p_"):
+    if start and not start.startswith(
+        (b"image,prediction,p_", b"patient,images,prediction,p_")
+    ):
         raise InputError(
             f"{path} exists and holds no predictions. Choose another --out."
         )

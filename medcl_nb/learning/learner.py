@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/20_learner.ipynb #9072a429
+# %% ../../nbs/7_learning/20_learner.ipynb #dd19e469
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,12 +20,13 @@ from ..base.cache import Cache, open_cache
 from ..base.errors import InputError, progress
 from ..base.files import PathLike, locked, read_json, write_csv
 from ..base.keywords import spelled_out
+from ..base.settings import convert
 from ..data.check import checked
 from ..data.inputs import list_inputs
 from ..data.options import SiteOptions, TableOptions
 from ..data.sites import SiteLike
-from .admission import admit, open_for
-from .calibrating import calibrate_site
+from .admission import admit, open_for, readings
+from .calibrating import Names, Risk, calibrate_site
 from medcl_nb.learning.checkpoint import (
     claimed,
     read_checkpoint,
@@ -52,10 +53,10 @@ from .stage import learn_site
 from .undoing import rolled_back, without
 from ..methods.contract import Method
 from ..methods.registry import Recipe, RunOptions, chosen_settings, make_recipe
+from ..scoring.decisions import Per
 from ..scoring.reports.pages import render
 from ..scoring.results import Results
 from ..trust.explanations import Explanation
-from ..trust.referral import check_risk
 from ..trust.site_calibration import Calibration
 
 # %% ../../nbs/7_learning/20_learner.ipynb #a179d966
@@ -225,6 +226,8 @@ class _Scoring(_Learning):
         self._seen[(folder / "model").resolve()] = manifest_of(self._model)
         return results
 
+# %% ../../nbs/7_learning/20_learner.ipynb #a134c362
+class _Evaluating(_Scoring):
     @spelled_out
     @together()
     def evaluate(
@@ -234,11 +237,17 @@ class _Scoring(_Learning):
         *,
         all: bool = False,
         by: str | Sequence[str] = (),
+        positive: Names | None = None,
+        per: Per | None = None,
+        prevalence: float | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
         **options: Unpack[SiteOptions],
     ) -> Results:
-        """Score the model on each site's test split, or with `all` on every case."""
+        """Score the model on each site's test split, or with `all` on every case.
+
+        `positive` names the classes to screen for; by default, the operating point's.
+        """
         model = self._ready(precision, batch_size)
         opened = checked(open_for(model, sites, options), training=False)
         job = run_job(model, opened) | {"--all": all, "the command": "evaluate"}
@@ -246,7 +255,9 @@ class _Scoring(_Learning):
             nullcontext() if out is None else claimed(Path(out), job),
             self._named_cache() as cache,
         ):
-            results = evaluate_sites(model, opened, all, cache, by)
+            results = evaluate_sites(
+                model, opened, all, cache, by, positive, per, prevalence
+            )
             if out is not None:
                 on_first(results.save, out)
         return results
@@ -255,36 +266,47 @@ class _Scoring(_Learning):
         """A single pass gains nothing from a cache that ends with it."""
         return nullcontext() if self._cache is None else open_cache(self._cache)
 
-# %% ../../nbs/7_learning/20_learner.ipynb #b9d45cde
-class _Answering(_Scoring):
+# %% ../../nbs/7_learning/20_learner.ipynb #8f0d0b86
+class _Calibrating(_Evaluating):
     @spelled_out
     @together()
     def calibrate(
         self,
         site: SiteLike,
-        risk: float = 0.1,
+        risk: Risk = 0.1,
         *,
+        positive: Names | None = None,
+        sensitivity: float | None = None,
+        per: Per | None = None,
         out: PathLike | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
         **options: Unpack[SiteOptions],
     ) -> Calibration:
-        """Set when to refer at `site`. `out` names this model's folder, to keep it."""
+        """Set when to refer at `site`. `out` names this model's folder, to keep it.
+
+        With `positive`, it sets a threshold that finds `sensitivity` of such cases.
+        """
+        self._learned()  # leaving patients out takes the private sums
         model = self._ready(precision, batch_size)
-        check_risk(risk)
         with nullcontext() if out is None else locked_by_first(out):
             if out is not None:
                 read_manifest(Path(out))  # only a saved model can take a calibration
                 refuse_other_model(Path(out), [manifest_of(model)])
             (opened,) = checked(open_for(model, [site], options), training=False)
-            with self._named_cache() as cache:
-                model = calibrate_site(model, loader_for(model, cache), opened, risk)
+            with open_cache(self._cache) as cache:
+                loader = loader_for(model, cache)
+                model = calibrate_site(
+                    model, loader, opened, risk, positive, sensitivity, per
+                )
             self._model = replace(model, recipe=self._model.recipe)
             if out is not None:
                 on_first(save_calibrations, Path(out), model)
                 self._seen[Path(out).resolve()] = manifest_of(model)
         return model.calibrations[-1]
 
+# %% ../../nbs/7_learning/20_learner.ipynb #2f797f7f
+class _Answering(_Calibrating):
     @spelled_out
     @together()
     def predict(
@@ -293,20 +315,22 @@ class _Answering(_Scoring):
         out: PathLike | None = None,
         *,
         site: str | None = None,
+        per: Per = "image",
         precision: str | None = None,
         batch_size: int | None = None,
         **options: Unpack[TableOptions],
     ) -> pd.DataFrame:
-        """A row for each image of the given files, folders or tables, in order.
+        """A row for each image, or patient, of the given files, folders or tables.
 
         `site` picks a calibration, and a federated task's head. Default: the latest.
         """
         model = self._ready(precision, batch_size)
         if out is not None:
             on_first(refuse_other_file, Path(out))
-        listed = list_inputs(inputs, model.method.text_columns, **options)
+        names, per = model.method.text_columns, convert("per", per, Per)
+        listed = list_inputs(inputs, names, per=per, like=readings(model), **options)
         with self._named_cache() as cache:
-            table = predict_inputs(model, loader_for(model, cache), listed, site)
+            table = predict_inputs(model, loader_for(model, cache), listed, site, per)
         if out is not None:
             on_first(write_csv, out, table)
         return table
@@ -328,7 +352,9 @@ class _Explaining(_Answering):
         """For each row of `predict`, the influence of its fields and image regions."""
         need_one_process()
         model = self._ready(precision, batch_size)
-        listed = list_inputs(inputs, model.method.text_columns, **options)
+        listed = list_inputs(
+            inputs, model.method.text_columns, like=readings(model), **options
+        )
         with nullcontext() if out is None else locked(out):
             referee = Referee(model, loader_for(model, None), site).announce()
             table, found = referee.predict(listed), []

@@ -7,7 +7,7 @@ __all__ = ['fingerprint', 'seeded', 'LearnedSite', 'pictures_digest', 'split_dig
            'spell_as', 'Model', 'grow', 'build', 'start_model', 'fill', 'weights_digest', 'make_accelerator', 'place',
            'loader_for', 'forecast']
 
-# %% ../../nbs/7_learning/04_model.ipynb #c84952ca
+# %% ../../nbs/7_learning/04_model.ipynb #d54452aa
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +25,7 @@ from ..data.batches import Loader
 from ..data.fields import Fields, plain_fields, with_fields
 from ..data.labels import class_key
 from ..data.sites import Site
+from ..data.targets import target_of
 from .processes import need_one_process, start_accelerator, usable_gpus
 from ..methods.contract import Method, Stage, learned_state
 from ..methods.registry import Recipe
@@ -149,6 +150,7 @@ class Model:
 
     def cases(self, site: Site) -> pd.DataFrame:
         """A site's cases, with the `fields` that this model reads, if any."""
+        self.method.target.check(site.cases)
         cases = with_fields(site, self.method.text_columns)
         if "fields" in cases:
             return cases.assign(fields=cases["fields"].map(self.read))
@@ -168,6 +170,7 @@ def build(
     """An untrained model, grown for `sites`."""
     with seeded(recipe.settings.seed, "start"):
         method = recipe.method(backbone, **recipe.options)
+    method.target = target_of(recipe.settings)
     for stage in stages_of(sites):
         grow(method, stage, recipe.settings.seed)
     return Model(recipe, method, tuple(sites))

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['predict_inputs', 'tested_cases', 'groups_of', 'labelled', 'stage_predictions', 'results_of']
 
-# %% ../../nbs/7_learning/15_prediction.ipynb #36bcc1bf
+# %% ../../nbs/7_learning/15_prediction.ipynb #08499bcb
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..base.errors import InputError, choices
@@ -19,20 +21,67 @@ from ..data.fields import read_fields
 from ..data.sites import Site
 from .manifest import manifest_of
 from .model import Model, forecast, spell_as, split_of
-from .probabilities import answers
+from .probabilities import answer_table, answers
 from .referee import Referee
 from ..methods.contract import KEEPS_IMAGES
 from ..models.encoder import uses_bf16
+from ..scoring.decisions import Per, case_numbers
 from ..scoring.results import Results
+
+# %% ../../nbs/7_learning/15_prediction.ipynb #f17a8f73
+def _together(texts: "pd.Series[str]") -> str:
+    return "; ".join(
+        dict.fromkeys(part for text in texts for part in text.split("; ") if part)
+    )
+
+
+def _by_patient(referee: Referee, table: pd.DataFrame) -> pd.DataFrame:
+    """One row for each patient of `table`, which has a row for each image."""
+    numbers, classes = case_numbers(table, "patient"), sorted(referee.model.classes)
+    groups, columns = table.groupby(numbers), [f"p_{name}" for name in classes]
+    means = groups[columns].mean()
+    found = groups["patient"].first().to_frame().assign(images=groups.size())
+    found = found.join(answer_table(referee.model, means.to_numpy(), classes))
+    failed = table["status"] != "ok"
+    status = (
+        (table["image"] + ": " + table["status"])
+        .where(failed, "")
+        .groupby(numbers)
+        .agg(_together)
+    )
+    differ = table["prediction"].mask(failed).groupby(numbers).nunique() > 1
+    reasons = pd.concat(
+        [
+            groups["reason"].agg(_together),
+            pd.Series(np.where(status != "", "an image has no answer", "")),
+            pd.Series(np.where(differ, "its images get different classes", "")),
+        ]
+    )
+    refer = groups["refer"].max().mask(differ | (status != ""), True)
+    found = found.assign(refer=refer, reason=reasons.groupby(level=0).agg(_together))
+    if referee.question:
+        question, unfit = (
+            replace(referee.question, per="patient"),
+            table["decision"] == "review",
+        )
+        found = found.join(
+            question.decide(table, unfit.to_numpy(), referee.threshold("patient"))
+        )
+    return found.assign(status=status.where(status != "", "ok"))
 
 # %% ../../nbs/7_learning/15_prediction.ipynb #39fa74e2
 def predict_inputs(
-    model: Model, loader: Loader, inputs: pd.DataFrame, site: str | None = None
+    model: Model,
+    loader: Loader,
+    inputs: pd.DataFrame,
+    site: str | None = None,
+    per: Per = "image",
 ) -> pd.DataFrame:
     """The rows of `medcl predict` for a table from `list_inputs`."""
     referee = Referee(model, loader, site).announce()
     forecast(model, len(inputs))
-    return referee.predict(inputs)
+    table = referee.predict(inputs)
+    return _by_patient(referee, table) if per == "patient" else table
 
 # %% ../../nbs/7_learning/15_prediction.ipynb #79df06c3
 def tested_cases(model: Model, site: Site, everything: bool) -> pd.DataFrame:
@@ -99,6 +148,8 @@ def _used(model: Model, names: Iterable[str]) -> list[str]:
     unused: set[str] = set()
     if not any(site.training.get("epochs") for site in model.sites):
         unused |= _OF_FITS
+    if model.recipe.settings.grades is None:
+        unused.add("grades")
     if not model.method.text_columns:
         unused |= {
             "fields_as_written",
@@ -138,6 +189,7 @@ def results_of(
     kind: str,
     notes: Sequence[str] = (),
     groups: pd.DataFrame | None = None,
+    more: Mapping[str, Any] | None = None,
 ) -> Results:
     """`Results` from each stage's predictions, with the facts of the model."""
     table = pd.concat(stages, ignore_index=True).astype({"stage": int})
@@ -145,13 +197,20 @@ def results_of(
     classes = sorted({*model.classes, *table["label"]})
     columns = [f"p_{name}" for name in classes]
     table[columns] = table.reindex(columns=columns).astype(float).fillna(0.0)
+    target = model.method.target
+    table = table.astype(dict.fromkeys(target.columns, float))
+    columns += target.columns
     if model.method.unknown:
         table["p_unknown"] = table["p_unknown"].astype(float)
         columns.append("p_unknown")
     if "refer" in table:
         truth = table["refer"].astype(str).map({"True": True, "False": False})
         table["refer"] = truth.astype("boolean")
-    columns += [name for name in ("refer", "reason") if name in table]
+    columns += [
+        name
+        for name in ("refer", "reason", "screening_score", "decision")
+        if name in table
+    ]
     if groups is not None:
         table = table.merge(groups, how="left", on=["site", "image"])
         columns += list(groups.columns.drop(["site", "image"]))
@@ -159,5 +218,8 @@ def results_of(
     if model.method.keeps_images:
         notes.append(f"{model.recipe.name} {KEEPS_IMAGES}")
     info = {"kind": kind, "notes": list(filter(None, notes)), "classes": classes}
+    info |= target.facts(classes)
     first = ["stage", "site", "image", "patient", "label", "prediction"]
-    return Results(table[first + columns], _facts(model, sites) | info)
+    return Results(
+        table[first + columns], _facts(model, sites) | info | dict(more or {})
+    )

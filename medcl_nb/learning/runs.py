@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['run_sites', 'evaluate_sites']
 
-# %% ../../nbs/7_learning/17_runs.ipynb #fc5f141d
+# %% ../../nbs/7_learning/17_runs.ipynb #e1b39263
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from .jobs import run_job, sites_job
+import pandas as pd
 
 from ..base.cache import Cache
 from ..base.errors import InputError, listing, log
 from ..base.files import read_csv, write_csv, write_json
+from ..base.settings import require
 from ..data.sites import Site
+from .calibrating import Names, question_of, require_patients
 from .checkpoint import claimed, unfinished
 from .folder import load_model, save_model
+from .jobs import run_job, sites_job
 from medcl_nb.learning.model import (
     Model,
     digests,
@@ -44,6 +47,7 @@ from medcl_nb.learning.processes import (
 )
 from .referee import Referee
 from .stage import learn_site
+from ..scoring.decisions import Per, Question
 from ..scoring.results import Results
 
 # %% ../../nbs/7_learning/17_runs.ipynb #b46e8321
@@ -126,6 +130,35 @@ def run_sites(
         on_first(results.save, out)
     return results, model
 
+# %% ../../nbs/7_learning/17_runs.ipynb #3467aefe
+def _question(model: Model, positive: Names | None, per: Per | None) -> Question | None:
+    """What an evaluation asks: by default, what the latest operating point does."""
+    own = next(
+        (one.point.question for one in reversed(model.calibrations) if one.point), None
+    )
+    if positive is None and own is None:
+        require(per is None, "per", per, "given with --positive")
+        return None
+    asked = own.positive if own and positive is None else positive
+    return question_of(
+        sorted(model.classes), asked or (), per or (own.per if own else "image")
+    )
+
+
+def _refereed(
+    referee: Referee, site: Site, everything: bool
+) -> tuple[pd.DataFrame, str]:
+    """A site's rows of `predictions.csv`, and a note on what they were judged by."""
+    cases = tested_cases(referee.model, site, everything)
+    note = f"{site.name}: {referee.notice}"
+    fitted = referee.calibration and referee.calibration.cases
+    if fitted in (pictures_digest(cases), pictures_digest(site.cases)):
+        note += " These very cases fitted it, so they cannot test it."
+    if referee.question and not referee.point:
+        note += " This question has no operating point, so positive begins at 0.5."
+    log.warning(note)
+    return labelled(site, 1, cases, referee.decide(cases)), note
+
 # %% ../../nbs/7_learning/17_runs.ipynb #31f4c737
 def evaluate_sites(
     model: Model,
@@ -133,30 +166,48 @@ def evaluate_sites(
     everything: bool,
     cache: Cache | None,
     by: str | Sequence[str] = (),
+    positive: Names | None = None,
+    per: Per | None = None,
+    prevalence: float | None = None,
 ) -> Results:
     """Test `model` on the test splits of checked `sites`, or on all their cases."""
     if not everything:
         _need_cases(sites)
+    question = _question(model, positive, per)
+    share = prevalence is None or (question is not None and 0 < prevalence < 1)
+    require(share, "prevalence", prevalence, "a share such as 0.05, with --positive")
     sites = [_as_learned(model, site, sites) for site in sites]
     notes = [note for site in sites for note in _doubts(model, site, everything)]
     for note in notes:
         log.warning(note)
     groups, loader = groups_of(sites, by), loader_for(model, cache)
-    if not model.calibrations:
+    if not (model.calibrations or question):
         tables = [stage_predictions(model, loader, sites, 1, everything)]
         return results_of(model, sites, tables, "evaluation", notes, groups)
     known = {old.name for old in model.sites} | {old.site for old in model.calibrations}
-    tables = []
+    referees, more = {}, {}
     for site in sites:
-        referee = Referee(model, loader, site.name if site.name in known else None)
-        cases = tested_cases(model, site, everything)
-        fitted = referee.calibration and referee.calibration.cases
-        own = fitted in (pictures_digest(cases), pictures_digest(site.cases))
-        flatter = " These very cases fitted it, so they cannot test it." if own else ""
-        notes.append(f"{site.name}: {referee.notice}{flatter}")
-        log.warning(notes[-1])
-        tables.append(labelled(site, 1, cases, referee.decide(cases)))
-    return results_of(model, sites, tables, "evaluation", notes, groups)
+        require_patients(site, question.per if question else "image")
+        referees[site.name] = Referee(
+            model, loader, site.name if site.name in known else None, question
+        )
+    found = [_refereed(referees[site.name], site, everything) for site in sites]
+    if question:
+        more["question"] = asdict(question) | {
+            "positive": list(question.positive),
+            "thresholds": {
+                name: one.threshold(question.per) for name, one in referees.items()
+            },
+            "sensitivities": {
+                name: one.point and one.point.sensitivity
+                for name, one in referees.items()
+            },
+            "prevalence": prevalence,
+        }
+    notes += [note for _, note in found]
+    return results_of(
+        model, sites, [rows for rows, _ in found], "evaluation", notes, groups, more
+    )
 
 # %% ../../nbs/7_learning/17_runs.ipynb #bc389b81
 def _as_learned(model: Model, site: Site, sites: Sequence[Site]) -> Site:

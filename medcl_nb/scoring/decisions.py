@@ -81,6 +81,6 @@ class Question:
         return pd.DataFrame({"screening_score": score, "decision": decision})
 
     def truth(self, rows: pd.DataFrame) -> NDArray[np.bool_]:
-        """Whether each case is positive, which it is if any of its images' labels is."""
+        """Whether each case is positive: it is if any of its images' labels is."""
         positive = rows["label"].isin(self.positive).to_numpy()
         return np.bincount(case_numbers(rows, self.per), positive) > 0

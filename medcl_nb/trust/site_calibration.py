@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Calibration']
 
-# %% ../../nbs/5_trust/04_site_calibration.ipynb #26c25313
+# %% ../../nbs/5_trust/04_site_calibration.ipynb #510f0f06
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import listing
+from .operating_point import OperatingPoint
 from .referral import Rule, patients_needed
 
 # %% ../../nbs/5_trust/04_site_calibration.ipynb #5c66e2e9
@@ -21,25 +22,28 @@ _MOST = 5
 
 
 def _shortage(too_few: Mapping[str, int], risk: float) -> str:
-    needed = patients_needed(risk)
-    with_temperature = needed + (needed - 1) // 2
     counts = listing((f"{name} ({count})" for name, count in too_few.items()), _MOST)
     return (
-        f"Too few patients for risk {risk:g} of: {counts}. A threshold needs {needed}, "
-        f"so bring {with_temperature} or more of each class, or raise --risk. "
-        "Until then such a class is never ruled out, and every case that could also be "
-        "another is referred."
+        f"Too few patients for risk {risk:g} of: {counts}. A threshold needs "
+        f"{patients_needed(risk)}, so bring more, or raise --risk. Until then such a "
+        "class is never ruled out, and every case that could also be another is "
+        "referred."
     )
 
 
 _PROMISE = """\
 Calibrated for {site} on {images} images.
-Of each class's cases, on average at most {percent:g}% are answered wrongly without \
+Of each class's cases, on average at most {percent} are answered wrongly without \
 being referred to a physician.
-That holds for new patients like those of {site}, with the same cameras, if none of \
-these cases helped to train the model, and until its weights change. Each patient \
+That holds for new patients like those of {site}, with the same cameras, and until \
+the model's weights change. Each patient \
 counts once. It is an average over calibrations, and says nothing about a single case.
-It refers {referred:.0%} of its own cases as uncertain."""
+It abstains on {referred:.0%} of its own cases, which `refer` marks."""
+_EXACT = "The promise is exact if none of these cases helped to train the model."
+_LEFT_OUT = (
+    "The promise is approximate: each of these patients was learned, and was scored as "
+    "if they had not been. The test split is untouched."
+)
 
 # %% ../../nbs/5_trust/04_site_calibration.ipynb #ecf2d126
 @dataclass(frozen=True, repr=False)
@@ -57,16 +61,26 @@ class Calibration:
     cases: str  # a digest of them
     weights: str  # a digest of the model's
     fields: tuple[str, ...] = ()  # the clinical fields that nearly all its cases had
+    left_out: bool = False  # whether it used learned cases, by left-out scores
+    point: OperatingPoint | None = None
 
     def __post_init__(self) -> None:
         if not len(self.classes) == len(set(self.classes)) == len(self.rule.thresholds):
             raise ValueError("classes must name each threshold's class once")
+        if self.point and not set(self.point.question.positive) < set(self.classes):
+            raise ValueError("point.question.positive must be some of the classes")
+
+    @property
+    def risks(self) -> dict[str, float]:
+        """Each class's risk."""
+        each = self.rule.risks or [self.rule.risk] * len(self.classes)
+        return dict(zip(self.classes, each, strict=True))
 
     @property
     def too_few(self) -> dict[str, int]:
         """The classes with too few patients for the risk, and how many they have."""
-        counts = zip(self.classes, self.rule.patients, strict=True)
-        return {name: n for name, n in counts if n < patients_needed(self.rule.risk)}
+        risks, counts = self.risks, zip(self.classes, self.rule.patients, strict=True)
+        return {name: n for name, n in counts if n < patients_needed(risks[name])}
 
     def reason(self, kept: NDArray[np.bool_]) -> str:
         """Why a case with this set of classes is referred; empty if it is not."""
@@ -83,7 +97,9 @@ class Calibration:
 
     def gaps(self) -> str:
         """What this calibration cannot do; empty if nothing."""
-        gaps = [_shortage(self.too_few, self.rule.risk)] if self.too_few else []
+        gaps = []
+        if few := self.too_few:
+            gaps.append(_shortage(few, min(map(self.risks.__getitem__, few))))
         if self.lacking:
             gaps.append(
                 f"The model cannot name {listing(self.lacking, _MOST)}: "
@@ -92,7 +108,17 @@ class Calibration:
         return " ".join(gaps)
 
     def __repr__(self) -> str:
-        lines = [_PROMISE.format(percent=100 * self.rule.risk, **vars(self))]
+        percent = f"{100 * self.rule.risk:g}%"
+        if lower := [
+            f"{name} {100 * risk:g}%"
+            for name, risk in self.risks.items()
+            if risk < self.rule.risk
+        ]:
+            percent += f" ({listing(lower, _MOST)})"
+        lines = [_PROMISE.format(percent=percent, **vars(self))]
+        if self.point:
+            lines.append(f"{self.point} Act on `decision`.")
+        lines.append(_LEFT_OUT if self.left_out else _EXACT)
         if self.without_patient:
             lines.append(
                 f"{self.without_patient} images have no patient id, and count as a "
