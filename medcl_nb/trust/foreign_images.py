@@ -23,6 +23,7 @@ class FeatureProfile:
     spread: Floats  # (features,)
     limit: Floats  # one number: the distance beyond which an image is unlike them
     directions: Floats = field(default_factory=lambda: np.zeros(0))  # orthonormal rows
+    quality_limits: Floats = field(default_factory=lambda: np.zeros(0))  # or none
 
     def distance(self, features: Floats) -> Floats:
         """The root mean square of what the directions leave, for each image."""
