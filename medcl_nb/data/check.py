@@ -15,10 +15,10 @@ from itertools import chain, combinations, islice, product
 from typing import Any, Unpack
 
 import pandas as pd
+from .examination import Examination, decode
 
 from ..base.errors import InputError, counted, listing, printable
 from ..base.keywords import spelled_out
-from .audit import Audit, decode
 from .cases import FAULTS
 from .duplicates import check_pictures
 from .labels import alike, class_key
@@ -37,31 +37,31 @@ from medcl_nb.data.splits import (
     patient_folder,
 )
 
-# %% ../../nbs/2_data/15_check.ipynb #a62226e4
-def _check_unknown_patients(audit: Audit) -> None:
-    unknown = audit.cases["image"][audit.cases["patient"] == ""]
+# %% ../../nbs/2_data/15_check.ipynb #0957d91d
+def _check_unknown_patients(exam: Examination) -> None:
+    unknown = exam.cases["image"][exam.cases["patient"] == ""]
     if unknown.empty:
         return
     lack = f"{len(unknown)} cases have no patient"
-    if len(unknown) == len(audit.cases):
+    if len(unknown) == len(exam.cases):
         lack = "there is no patient column"
     advice = "Name a column with --patient-column."
     if folder := patient_folder(unknown.iloc[0]):
         word = folder.rstrip("0123456789")
         pattern = f"--patient-pattern '{word}[0-9]+'"
         advice = f"If folders such as {folder!r} are patients, add {pattern}."
-    audit.add(
+    exam.add(
         "no-patient",
         f"{lack}, so one person's images may be both learned and tested, which "
         f"flatters the scores. {advice}",
     )
 
-# %% ../../nbs/2_data/15_check.ipynb #81e4ddbf
-def _check_patients(audit: Audit, earlier: dict[str, tuple[str, str]]) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #65c29434
+def _check_patients(exam: Examination, earlier: dict[str, tuple[str, str]]) -> None:
     """`earlier` holds the split and site of the patients of the sites before."""
     first: dict[str, tuple[str, int]] = {}
     reported = set()
-    known = audit.cases[audit.cases["patient"] != ""][["patient", "split", "row"]]
+    known = exam.cases[exam.cases["patient"] != ""][["patient", "split", "row"]]
     for position, patient, split, row in known.itertuples(name=None):
         key = patient.casefold()
         other, other_row = first.setdefault(key, (split, row))
@@ -73,135 +73,135 @@ def _check_patients(audit: Audit, earlier: dict[str, tuple[str, str]]) -> None:
                 "patient to one split, or ignore the given split with "
                 '--split-column "".'
             )
-            audit.add("patient-in-two-splits", message, position, error=True)
+            exam.add("patient-in-two-splits", message, position, error=True)
     if shared := [
         key for key in first if key in earlier and earlier[key][0] != first[key][0]
     ]:
-        audit.add(
+        exam.add(
             "patient-in-two-splits",
             f"{len(shared)} patient ids, such as {shared[0]!r}, are in another split "
             f"at {earlier[shared[0]][1]}. That is a leak if they are the same people.",
         )
-    earlier.update({key: (split, audit.site.name) for key, (split, _) in first.items()})
+    earlier.update({key: (split, exam.site.name) for key, (split, _) in first.items()})
 
-# %% ../../nbs/2_data/15_check.ipynb #cffa2432
-def _check_patient_ids(audit: Audit) -> None:
-    sizes = audit.cases["patient"][audit.cases["patient"] != ""].value_counts()
-    if len(sizes) and sizes.iloc[0] > max(20, len(audit.cases) / 3):
+# %% ../../nbs/2_data/15_check.ipynb #f7b05c96
+def _check_patient_ids(exam: Examination) -> None:
+    sizes = exam.cases["patient"][exam.cases["patient"] != ""].value_counts()
+    if len(sizes) and sizes.iloc[0] > max(20, len(exam.cases) / 3):
         message = f"{sizes.iloc[0]} cases have the patient {sizes.index[0]!r}."
-        audit.add("large-patient", message + " Is that one person?")
+        exam.add("large-patient", message + " Is that one person?")
     numbers: dict[str, str] = {}
     for patient in map(str, sizes.index):
         if number := re.fullmatch(r"0*(\d+)(\.0+)?", patient):
             if (other := numbers.setdefault(number[1], patient)) != patient:
                 pair = " and ".join(map(repr, sorted([other, patient])))
-                audit.add(
+                exam.add(
                     "similar-patients",
                     f"{pair} count as two patients. If they are one, spell them alike.",
                 )
                 return
 
-# %% ../../nbs/2_data/15_check.ipynb #e0040f04
-def _check_names(audit: Audit, earlier: dict[str, str]) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #c5924d41
+def _check_names(exam: Examination, earlier: dict[str, str]) -> None:
     """`earlier` holds the classes of the sites before, by `class_key`."""
-    counts = _class_counts(audit.cases)
-    if len(counts) > max(10, len(audit.cases) / 2):
+    counts = _class_counts(exam.cases)
+    if len(counts) > max(10, len(exam.cases) / 2):
         message = (
-            f"{len(audit.cases)} cases have {len(counts)} different labels. These "
+            f"{len(exam.cases)} cases have {len(counts)} different labels. These "
             "look like ids, which must not enter a model. Name the classes with "
             "--label-column."
         )
-        audit.add("many-classes", message, error=True)
+        exam.add("many-classes", message, error=True)
     if len(counts) > 200:
         return
     new = [name for name in counts if class_key(name) not in earlier]
     pairs = chain(combinations(counts, 2), product(new, earlier.values()))
     for one, other in islice((pair for pair in pairs if alike(*pair)), 20):
         message = f"are {one!r} and {other!r} one class? --labels merges them."
-        audit.add("similar-classes", message)
+        exam.add("similar-classes", message)
     earlier.update({class_key(name): name for name in new})
 
 
 def _class_counts(cases: pd.DataFrame) -> dict[str, int]:
     return dict(sorted(Counter(filter(None, cases["label"].tolist())).items()))
 
-# %% ../../nbs/2_data/15_check.ipynb #d48771b8
-def _check_training(audit: Audit) -> None:
-    cases, counts = audit.cases, _class_counts(audit.cases)
+# %% ../../nbs/2_data/15_check.ipynb #85783505
+def _check_training(exam: Examination) -> None:
+    cases, counts = exam.cases, _class_counts(exam.cases)
     trained = cases["label"][
         (cases["split"] == "train") & (cases["label"] != "")
     ].unique()
     if len(counts) == 1 or len(trained) == 1:
         only = next(iter(counts)) if len(counts) == 1 else trained[0]
-        allowed = audit.record.allow_one_class
+        allowed = exam.record.allow_one_class
         message = (
             f"every training case is {only!r}. A model would learn that this "
             "camera means that class."
         )
         if not allowed:
             message += " Add other classes, or use --allow-one-class."
-        audit.add("one-class", message, error=not allowed)
+        exam.add("one-class", message, error=not allowed)
     groups = Counter(
         label
         for label, _ in set(
-            zip(cases["label"], split_keys(cases, audit.record), strict=True)
+            zip(cases["label"], split_keys(cases, exam.record), strict=True)
         )
     )
     small = [name for name in counts if groups[name] < len(SPLITS)]
     if small:
-        audit.add(
+        exam.add(
             "small-class",
             f"too few patients to fill three splits: {listing(map(repr, small))}.",
         )
     for split in SPLITS:
         present = set(cases["label"][cases["split"] == split].unique())
         if not present and split == "train":
-            audit.add("no-training", "no case is in the train part.", error=True)
+            exam.add("no-training", "no case is in the train part.", error=True)
         elif not present:
-            audit.add("empty-part", f"no case is in the {split} part.")
+            exam.add("empty-part", f"no case is in the {split} part.")
         elif absent := [name for name in counts if name not in present]:
-            audit.add(
+            exam.add(
                 "split-lacks-class",
                 f"the {split} part has no {listing(map(repr, absent))}.",
             )
 
-# %% ../../nbs/2_data/15_check.ipynb #9a8bba65
-def _audits(sites: Sequence[Site], training: bool) -> list[Audit]:
+# %% ../../nbs/2_data/15_check.ipynb #de85254c
+def _examine(sites: Sequence[Site], training: bool) -> list[Examination]:
     pictures = decode(sites)
-    audits = [Audit(site, pictures) for site in sites]
+    exams = [Examination(site, pictures) for site in sites]
     del pictures
-    check_pictures(audits)
+    check_pictures(exams)
     patients: dict[str, tuple[str, str]] = {}
     classes: dict[str, str] = {}
-    for audit in audits:
-        if audit.cases.empty:
-            audit.add("no-cases", "no usable case is left.", error=True)
+    for exam in exams:
+        if exam.cases.empty:
+            exam.add("no-cases", "no usable case is left.", error=True)
             continue
-        _check_unknown_patients(audit)
-        _check_patients(audit, patients)
-        _check_patient_ids(audit)
-        _check_names(audit, classes)
-        if not audit.record.rule.folds and (parts := missing_parts(audit.given)):
+        _check_unknown_patients(exam)
+        _check_patients(exam, patients)
+        _check_patient_ids(exam)
+        _check_names(exam, classes)
+        if not exam.record.rule.folds and (parts := missing_parts(exam.given)):
             message = (
                 f"no {' or '.join(parts)} part is given, so it comes out of train."
             )
-            audit.add("carved-split", message)
+            exam.add("carved-split", message)
         if training:
-            _check_training(audit)
-    return audits
+            _check_training(exam)
+    return exams
 
-# %% ../../nbs/2_data/15_check.ipynb #aa91b779
-def _report(audit: Audit) -> dict[str, Any]:
-    cases = audit.cases
+# %% ../../nbs/2_data/15_check.ipynb #bec0509e
+def _report(exam: Examination) -> dict[str, Any]:
+    cases = exam.cases
     return {
-        "name": audit.site.name,
+        "name": exam.site.name,
         "images": len(cases),
         "patients": len(
             {patient.casefold() for patient in cases["patient"].tolist()} - {""}
         ),
         "classes": _class_counts(cases),
         "splits": {split: int((cases["split"] == split).sum()) for split in SPLITS},
-        "problems": sorted(audit.problems, key=lambda problem: problem["severity"]),
+        "problems": sorted(exam.problems, key=lambda problem: problem["severity"]),
     }
 
 
@@ -234,7 +234,7 @@ def check(
             failures.append(None)
         except InputError as error:
             failures.append(_unreadable(source, error))
-    reports = map(_report, _audits(open_sites(sites), training=True))
+    reports = map(_report, _examine(open_sites(sites), training=True))
     return [failure or next(reports) for failure in failures]
 
 # %% ../../nbs/2_data/15_check.ipynb #d81104e7
@@ -259,33 +259,33 @@ def describe(reports: Sequence[Mapping[str, Any]]) -> str:
     )
     return "\n".join(printable(line).replace("\n", " ") for line in lines)
 
-# %% ../../nbs/2_data/15_check.ipynb #1d276296
-def _announce(audit: Audit) -> None:
+# %% ../../nbs/2_data/15_check.ipynb #e12f8728
+def _announce(exam: Examination) -> None:
     by_kind: dict[str, list[Problem]] = {}
-    for problem in audit.problems:
+    for problem in exam.problems:
         if problem["severity"] == "warning":
             by_kind.setdefault(problem["kind"], []).append(problem)
     for kind, problems in by_kind.items():
         for problem in problems[:3]:
-            audit.record.tell(problem_line(problem))
+            exam.record.tell(problem_line(problem))
         if len(problems) > 3:
             more = (
                 f"{len(problems) - 3} more of the kind {kind}; `medcl check` lists them"
             )
-            audit.record.tell(f"{audit.file}: {more}.")
-    if left_out := len(audit.site.cases) - len(audit.cases):
-        audit.record.tell(
-            f"{audit.file}: left out {left_out} of {len(audit.site.cases)} cases."
+            exam.record.tell(f"{exam.file}: {more}.")
+    if left_out := len(exam.site.cases) - len(exam.cases):
+        exam.record.tell(
+            f"{exam.file}: left out {left_out} of {len(exam.site.cases)} cases."
         )
 
 # %% ../../nbs/2_data/15_check.ipynb #f21b49c1
 def checked(sites: Sequence[Site], *, training: bool = True) -> list[Site]:
     """The sites, ready for use, or an `InputError` that lists their errors."""
-    audits = _audits(sites, training)
-    for audit in audits:
-        _announce(audit)
+    exams = _examine(sites, training)
+    for exam in exams:
+        _announce(exam)
     errors = [
-        one for audit in audits for one in audit.problems if one["severity"] == "error"
+        one for exam in exams for one in exam.problems if one["severity"] == "error"
     ]
     if errors:
         lines = [f"The data has {counted(len(errors), 'error')}:"]
@@ -298,16 +298,16 @@ def checked(sites: Sequence[Site], *, training: bool = True) -> list[Site]:
         raise InputError("\n".join(lines))
     return [
         replace(
-            audit.site,
-            cases=audit.cases.reset_index(drop=True),
-            fields=audit.site.fields.loc[audit.cases.index].reset_index(drop=True),
+            exam.site,
+            cases=exam.cases.reset_index(drop=True),
+            fields=exam.site.fields.loc[exam.cases.index].reset_index(drop=True),
             _record=replace(
-                audit.record,
+                exam.record,
                 faults=(),
-                given=tuple(audit.given) if audit.record.given else (),
+                given=tuple(exam.given) if exam.record.given else (),
             ),
         )
-        for audit in audits
+        for exam in exams
     ]
 
 

@@ -12,15 +12,15 @@ from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
-from .audit import Audit
+from .examination import Examination
 
 from .labels import class_key
 from .sites import split_keys, with_splits
 from .splits import Twin, allowed_splits, settle
 
-# %% ../../nbs/2_data/14_duplicates.ipynb #c33764a8
+# %% ../../nbs/2_data/14_duplicates.ipynb #12b37e25
 class _Copy(NamedTuple):
-    audit: Audit
+    exam: Examination
     position: int
     image: str
     label: str
@@ -28,45 +28,47 @@ class _Copy(NamedTuple):
     twin: Twin
 
 
-def _copies(audits: Sequence[Audit]) -> list[list[_Copy]]:
+def _copies(exams: Sequence[Examination]) -> list[list[_Copy]]:
     """The cases of each picture that occurs more than once."""
     counts = Counter(
-        digest for audit in audits for digest in audit.cases["digest"].tolist()
+        digest for exam in exams for digest in exam.cases["digest"].tolist()
     )
     pictures: dict[str, list[_Copy]] = {}
-    for audit in audits:
+    for exam in exams:
         repeated = [
             bool(digest) and counts[digest] > 1
-            for digest in audit.cases["digest"].tolist()
+            for digest in exam.cases["digest"].tolist()
         ]
-        cases = audit.cases.loc[repeated]
-        allowed = compress(allowed_splits(audit.given), repeated)
+        cases = exam.cases.loc[repeated]
+        allowed = compress(allowed_splits(exam.given), repeated)
         rows = cases[["image", "label", "digest", "row"]].itertuples(name=None)
         for row, key, options in zip(
-            rows, split_keys(cases, audit.record), allowed, strict=True
+            rows, split_keys(cases, exam.record), allowed, strict=True
         ):
             position, image, label, digest, number = row
             where = [f"row {number}"] if number else []
-            if len(audits) > 1:
-                where.append(f"site {audit.site.name}")
+            if len(exams) > 1:
+                where.append(f"site {exam.site.name}")
             place = f"{image!r} ({', '.join(where)})" if where else repr(image)
-            twin = Twin(key, audit.record.rule, digest, options)
+            twin = Twin(key, exam.record.rule, digest, options)
             pictures.setdefault(digest, []).append(
-                _Copy(audit, position, image, label, place, twin)
+                _Copy(exam, position, image, label, place, twin)
             )
     return list(pictures.values())
 
 # %% ../../nbs/2_data/14_duplicates.ipynb #1d792dd9
-def _twins(pictures: list[list[_Copy]], audits: Sequence[Audit]) -> tuple[Twin, ...]:
+def _twins(
+    pictures: list[list[_Copy]], exams: Sequence[Examination]
+) -> tuple[Twin, ...]:
     """The twins among these sites, and those that an earlier check found."""
-    earlier = {twin for audit in audits for twin in audit.record.twins}
+    earlier = {twin for exam in exams for twin in exam.record.twins}
     return tuple(earlier.union(copy.twin for copies in pictures for copy in copies))
 
 
 def _conflicts(
-    pictures: list[list[_Copy]], audits: Sequence[Audit]
+    pictures: list[list[_Copy]], exams: Sequence[Examination]
 ) -> Iterator[tuple[_Copy, str, str]]:
-    _, torn = settle(_twins(pictures, audits))
+    _, torn = settle(_twins(pictures, exams))
     for copies in pictures:
         by_class = {class_key(copy.label): copy for copy in copies if copy.label}
         by_options = {copy.twin.options: copy for copy in copies}
@@ -89,27 +91,27 @@ def _conflicts(
                 )
                 yield copy, "duplicate-in-two-splits", message
 
-# %% ../../nbs/2_data/14_duplicates.ipynb #53d461da
-def check_pictures(audits: Sequence[Audit]) -> None:
+# %% ../../nbs/2_data/14_duplicates.ipynb #ee9c453b
+def check_pictures(exams: Sequence[Examination]) -> None:
     """Report pictures that occur twice, and put their copies in one split."""
-    pictures = _copies(audits)
+    pictures = _copies(exams)
     for skipping in (True, False):
-        faults: dict[Audit, list[tuple[int, str, str]]] = {}
-        for copy, kind, message in _conflicts(pictures, audits):
-            if skipping == copy.audit.record.skip_bad:
-                faults.setdefault(copy.audit, []).append((copy.position, kind, message))
-        for audit, found in faults.items():
-            audit.reject(found)
+        faults: dict[Examination, list[tuple[int, str, str]]] = {}
+        for copy, kind, message in _conflicts(pictures, exams):
+            if skipping == copy.exam.record.skip_bad:
+                faults.setdefault(copy.exam, []).append((copy.position, kind, message))
+        for exam, found in faults.items():
+            exam.reject(found)
         if skipping and faults:
-            pictures = _copies(audits)
-    reported = {(audit, at) for audit, found in faults.items() for at, _, _ in found}
+            pictures = _copies(exams)
+    reported = {(exam, at) for exam, found in faults.items() for at, _, _ in found}
     for first, *others in pictures:
         for copy in others:
-            if (copy.audit, copy.position) not in reported:
+            if (copy.exam, copy.position) not in reported:
                 message = f"{copy.image!r} is the same picture as {first.place}."
-                copy.audit.add("duplicate", message, copy.position)
-    twins = _twins(pictures, audits)
-    for audit in audits:
-        record = replace(audit.record, twins=twins, given=tuple(audit.given))
-        audit.cases = with_splits(audit.cases, record)
-        audit.record = replace(audit.record, twins=twins)
+                copy.exam.add("duplicate", message, copy.position)
+    twins = _twins(pictures, exams)
+    for exam in exams:
+        record = replace(exam.record, twins=twins, given=tuple(exam.given))
+        exam.cases = with_splits(exam.cases, record)
+        exam.record = replace(exam.record, twins=twins)
