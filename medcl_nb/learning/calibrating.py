@@ -32,7 +32,6 @@ from .probabilities import answers
 from .referee import basis_of, blank_fields, strangeness, unlike_sites
 from .stage import lesson_cases
 from ..scoring.decisions import Per, Question, screening_scores
-from ..trust.foreign_images import fit_feature_profile
 from ..trust.operating_point import check_sensitivity, fit_operating_point
 from ..trust.referral import check_risk, fit_rules
 from ..trust.site_calibration import Calibration
@@ -189,7 +188,7 @@ def _profiled(model: Model, name: str, cases: pd.DataFrame, seen: Appearances) -
                 f"Most images of {name} look unlike every site that the model knows. "
                 "Check that this is the right model for them."
             )
-        if profile := fit_feature_profile(seen.features, patient_numbers(cases)):
+        if profile := seen.profile(cases):
             profiles[name] = profile
     return replace(model, feature_profiles=profiles)
 
@@ -248,7 +247,7 @@ def calibrate_site(
     model = _profiled(model, name, cases, seen)
     if asked:
         question, wanted = asked
-        faults = strangeness(model, cases, seen, unlike_sites(model, seen))
+        faults = strangeness(model, cases, seen, name)
         labels = spell_as(model.classes, cases["label"])
         unfit = (
             np.any([one != "" for one in faults], axis=0)

@@ -72,9 +72,6 @@ class Manifest(_Record):
         names = [*self.files.values(), *(self.previous_files or {}).values()]
         return {name for name in [*names, self.looks] if name}
 
-    def __getitem__(self, key: str) -> Any:  # SHIM
-        return self.model_dump()[key]
-
 # %% ../../nbs/7_learning/05_manifest.ipynb #18e0749c
 def _disagreements(manifest: Manifest) -> Iterator[str]:
     steps, names = manifest.preprocessing, [site.name for site in manifest.sites]

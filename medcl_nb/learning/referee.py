@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blank_fields', 'basis_of', 'unlike_sites', 'strangeness', 'Referee']
 
-# %% ../../nbs/7_learning/13_referee.ipynb #124cca66
+# %% ../../nbs/7_learning/13_referee.ipynb #571435b5
 from dataclasses import replace
 from typing import Self
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..base.errors import InputError, choices, listing, log
 from ..data.batches import Loader
-from .feature_profiles import Appearances
+from .feature_profiles import Appearances, poor_images
 from medcl_nb.learning.model import (
     Model,
     weights_digest,
@@ -52,15 +52,20 @@ def unlike_sites(model: Model, seen: Appearances) -> pd.DataFrame:
 
 # %% ../../nbs/7_learning/13_referee.ipynb #60fb4bd7
 def strangeness(
-    model: Model, cases: pd.DataFrame, seen: Appearances, unlike: pd.DataFrame
+    model: Model, cases: pd.DataFrame, seen: Appearances, site: str | None
 ) -> list[NDArray[np.str_]]:
     """For each kind of reason, its text for each case, or an empty one."""
-    foreign = unlike.all(axis=1) & bool(model.feature_profiles) & ~seen.blank
+    foreign = (
+        unlike_sites(model, seen).all(axis=1)
+        & bool(model.feature_profiles)
+        & ~seen.blank
+    )
     nothing = basis_of(model, cases) == "nothing"
     reasons = [
         np.where(nothing, "the model reads text, and there is none", ""),
         np.where(seen.blank, "foreign: the image is blank", ""),
         np.where(foreign, "foreign: unlike the images of every known site", ""),
+        np.asarray(poor_images(model, seen, site), dtype=str),
     ]
     profiles = list(model.field_profiles.values())
     if "fields" in cases and len(profiles) == len(model.sites):
@@ -167,6 +172,7 @@ def _judge(
     cases: pd.DataFrame,
     table: pd.DataFrame,
     seen: Appearances,
+    site: str | None,
 ) -> tuple[pd.DataFrame, NDArray[np.bool_]]:
     """`table` calibrated, with `refer` and `reason`; and which cases are unfit."""
     answered, basis = table["prediction"] != "", basis_of(model, cases)
@@ -176,7 +182,7 @@ def _judge(
         unlike[answered & (basis != "text only")],
         calibration and calibration.site,
     )
-    faults = strangeness(model, cases, seen, unlike)
+    faults = strangeness(model, cases, seen, site)
     doubts, gaps = [], []
     judged = pd.Series(calibration is not None, table.index)
     if "refer" in table:  # the method has a rule of its own
@@ -243,7 +249,9 @@ class Referee:
         own = answers(
             model, self.loader, cases, "predicting", failures, self.site, seen
         )
-        table, unfit = _judge(model, self.calibration, cases, own.copy(), seen)
+        table, unfit = _judge(
+            model, self.calibration, cases, own.copy(), seen, self.site
+        )
         if self.stale:
             table.loc[
                 (table["prediction"] != "") & (table["reason"] == ""), "reason"

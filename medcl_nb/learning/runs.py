@@ -21,7 +21,7 @@ from ..data.sites import Site
 from .calibrating import Names, question_of, require_patients
 from .checkpoint import claimed, unfinished
 from .folder import load_model, save_model
-from .jobs import run_job, sites_job
+from .jobs import run_job
 from medcl_nb.learning.model import (
     Model,
     digests,
@@ -50,10 +50,7 @@ from .stage import learn_site
 from ..scoring.decisions import Per, Question
 from ..scoring.results import Results
 
-# %% ../../nbs/7_learning/17_runs.ipynb #b46e8321
-_SHIM = sites_job
-
-
+# %% ../../nbs/7_learning/17_runs.ipynb #a680c376
 def _need_cases(sites: Sequence[Site]) -> None:
     if not any((site.cases["split"] == "test").any() for site in sites):
         names = ", ".join(site.name for site in sites)
