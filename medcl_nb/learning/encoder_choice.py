@@ -67,9 +67,13 @@ def left_out_results(
     """Each patient as `ridge` on the `features` of all the others would answer."""
     numbers, classes = pd.factorize(cases["label"], sort=True)
     features, targets = features.double(), torch.eye(len(classes)).double()[numbers]
-    patients = cases.groupby([cases["site"], patient_keys(cases)]).indices.values()
+    places = cases.groupby([cases["site"], patient_keys(cases)]).indices
+    patients = [torch.tensor(rows) for rows in places.values()]
     solution = solve_ridge(features.T @ features, features.T @ targets, ridge.fields)
-    scores = left_out_scores(solution, features, targets, map(torch.tensor, patients))
+    scores = left_out_scores(solution, features, targets, patients)
+    centred = targets - targets.mean(0)
+    for rows in patients:
+        scores[rows] += centred[rows].sum(0) / (len(cases) - len(rows))
     logits, offset = as_logits(solution, scores, ridge.balance, ridge.discriminant)
     chances = pd.DataFrame((logits + offset).softmax(1).numpy(), columns=classes)
     table = cases[["site", "image", "patient", "label"]].assign(
