@@ -55,10 +55,11 @@ def _pool(folds: Sequence[Run], classes: Sequence[str], bootstrap: Bootstrap) ->
             f"{folds[0].order} did not learn the same sites in the same order."
         )
     table = pd.concat([run.results.predictions for run in folds], ignore_index=True)
-    return Scores(table, first.sites, classes, first.kind == "run", bootstrap)
+    in_turn = first.kind == "run"
+    return Scores(table, first.sites, classes, in_turn, bootstrap, first.grades)
 
 # %% ../../nbs/3_scoring/21_comparison.ipynb #814fecce
-_PAIRED = ("faa", "faf", "bwt", "worst_recall")
+_PAIRED = ("faa", "faf", "bwt", "worst_recall", "kappa")
 _BOUNDS = ("", "_low", "_high")
 
 
@@ -77,11 +78,12 @@ class _Average:
     def __init__(
         self, runs: Sequence[Run], classes: list[str], bootstrap: Bootstrap
     ) -> None:
-        self.runs, self.classes = runs, classes
+        self.runs = runs
         folds: dict[tuple[int, int], list[Run]] = {}
         for run in runs:
             folds.setdefault((run.seed, run.order), []).append(run)
         self.repeats = [_pool(some, classes, bootstrap) for some in folds.values()]
+        self.classes = self.repeats[0].classes
         self.draws = {
             name: _mean(scores.draws[name] for scores in self.repeats)
             for name in self.repeats[0].draws
@@ -227,6 +229,9 @@ class Comparison:
         differences = [_difference(other, averages[0]) for other in averages[1:]]
         self.table = pd.DataFrame(rows, columns=_COLUMNS)
         self.differences = pd.DataFrame(differences, columns=_DIFFERENCE_COLUMNS)
+        if not any(run.results.grades for run in runs):
+            for table in self.table, self.differences:
+                table.drop(columns=table.filter(like="kappa").columns, inplace=True)
 
     def plot(self) -> "Figure":
         """Final accuracy against the compute of one run."""
@@ -250,7 +255,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         shown = ["method", "runs", "faa", "majority", "faf", "bwt", "worst_recall"]
-        table = self.table[[*shown, "total_gmacs"]].round(3).to_string(index=False)
+        found = self.table.filter([*shown, "kappa", "total_gmacs"])
+        table = found.round(3).to_string(index=False)
         return "\n".join([table, *_notes(self.runs, self.failures)])
 
     def _repr_html_(self) -> str:

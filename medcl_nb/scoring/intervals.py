@@ -77,6 +77,10 @@ class Estimate(NamedTuple):
     low: float = math.nan
     high: float = math.nan
 
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return None if math.isnan(self.value) else (self.low, self.high)
+
     def columns(self, name: str) -> dict[str, float]:
         """The three figures as columns of a table."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}

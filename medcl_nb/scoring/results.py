@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from .screening import Screening
 
 from ..base.errors import InputError, choices
 from medcl_nb.base.files import (
@@ -59,14 +60,21 @@ class _Summary:
     ece: float | None
     ece_floor: float | None
     cara: float | None
-    intervals: dict[str, tuple[float, float] | None]
+    intervals: dict[str, Any]
     fa: float | None = None
     fece: float | None = None
     fece_renormalised: float | None = None
     by_task: pd.DataFrame | None = None
+    kappa: Floats | None = None
+    confusion: dict[str, list[list[int]]] | None = None
 
 
-_DERIVED = (*(field.name for field in fields(_Summary)), "auroc", "by_group")
+_DERIVED = (
+    *(field.name for field in fields(_Summary)),
+    "auroc",
+    "by_group",
+    "screening",
+)
 
 # %% ../../nbs/3_scoring/20_results.ipynb #38a81fc0
 def _plain(value: Any) -> Any:
@@ -94,11 +102,15 @@ def _summary(scores: Scores, info: Mapping[str, Any]) -> dict[str, Any]:
         found["fa"], by_task = found["faa"], task_table(scores.final, info["tasks"])
         values |= {"fa": values["faa"], "fece": by_task["ece"].mean()}
         values["fece_renormalised"] = by_task["ece_renormalised"].mean()
-    intervals = {
-        name: None if math.isnan(value) else (low, high)
-        for name, (value, low, high) in found.items()
-    }
+    intervals: dict[str, Any] = {name: one.interval for name, one in found.items()}
     arrays = {"accuracy": scores.accuracy, "f1": scores.f1, "majority": scores.majority}
+    if size := len(scores.grades):
+        arrays["kappa"] = scores.kappas[0].copy()
+        intervals["kappa"] = [
+            scores.kappa(at).interval for at in range(len(scores.sites))
+        ]
+        matrices = (panel.confusion[:size, :size] for panel in scores.panels)
+        values["confusion"] = dict(zip(scores.sites, matrices, strict=True))
     return {**_plain(values), **arrays, "intervals": intervals, "by_task": by_task}
 
 # %% ../../nbs/3_scoring/20_results.ipynb #ee2f45c2
@@ -130,7 +142,7 @@ def _checked_info(given: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{key!r} must be a {kind.__name__}, not {info[key]!r}.")
     if not isinstance(used := info.get("used_settings", []), list):
         raise InputError(f"'used_settings' must be a list, not {used!r}.")
-    for key in "sites", "classes":
+    for key in "sites", "classes", *(["grades"] if info.get("grades") else []):
         names = info.get(key)
         texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
         if not (texts and names and len(set(names)) == len(names)):
@@ -158,6 +170,7 @@ class _Facts:
         self.versions: dict[str, str] = info["versions"]
         self.sites: list[str] = info["sites"]
         self.classes: list[str] = info["classes"]
+        self.grades: list[str] = info.get("grades") or []
         self.kind: str = info["kind"]
         self.synthetic = bool(info["synthetic"])
         self.gmacs: float | None = info["gmacs"]
@@ -218,8 +231,19 @@ class Results(_Facts, _Summary):
             predictions, self.sites, self.classes, in_turn
         )
         bootstrap = Bootstrap(table, joint=joint)
-        self.scores = Scores(table, self.sites, self.classes, in_turn, bootstrap)
+        self.scores = Scores(
+            table, self.sites, self.classes, in_turn, bootstrap, self.grades
+        )
         _Summary.__init__(self, **_summary(self.scores, self.info))
+        question = self.info.get("question")
+        self.screened = Screening(self.scores, question) if question else None
+
+    @cached_property
+    def screening(self) -> dict[str, dict[str, Any]] | None:
+        """Each site's screening scores, if the results answer a question."""
+        if self.screened is None:
+            return None
+        return {site: _plain(self.screened.summary(site)) for site in self.sites}
 
     @cached_property
     def _areas(self) -> Floats:
@@ -246,7 +270,7 @@ class Results(_Facts, _Summary):
         """Write predictions.csv, report.html and, last, results.json."""
         from medcl_nb.scoring.reports.run_report import report
 
-        page = report(self.scores, self.info, self._areas, self.by_group)
+        page = report(self.scores, self.info, self._areas, self.by_group, self.screened)
         content = {"format": _FORMAT, **self.info}
         content |= {name: getattr(self, name) for name in _DERIVED}
         content["extra_columns"] = _extra_columns(self.predictions, self.classes)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..base.errors import InputError
 from . import metrics as continual
 from .calibration import calibration_error, calibration_floor
-from .counts import Counts, confusion
+from .counts import Counts, confusion, quadratic_kappa
 from medcl_nb.scoring.intervals import (
     Bootstrap,
     Estimate,
@@ -104,7 +104,11 @@ def checked(
         empty = table["refer"].isna() | (table["refer"].astype(str) == "")
         good = empty | np.isfinite(referred_of(table))
         _require(good, table["refer"], "is neither True nor False")
-    for name in (f"p_{name}" for name in [*classes, "unknown"] if f"p_{name}" in table):
+    if "decision" in table:
+        good = table["decision"].isin(["positive", "negative", "review"])
+        _require(good, table["decision"], "is not positive, negative or review")
+    shares = [*(f"p_{name}" for name in [*classes, "unknown"]), "screening_score"]
+    for name in (name for name in shares if name in table):
         table[name] = values = _numbers(table[name])
         _require(values.isna() | values.between(0, 1.0001), values, "is no probability")
     _require(~np.isnan(confidence_of(table)), table["prediction"], "has no probability")
@@ -187,6 +191,23 @@ def _panel(tallies: Floats, cases: pd.DataFrame, classes: Sequence[str]) -> Pane
     matrix = confusion(label, said, len(classes))
     return Panel(tallies.copy(), matrix, len(names), has.sum(0), has_other.sum(0))
 
+# %% ../../nbs/3_scoring/05_scores.ipynb #172d0458
+def _kappas(
+    site: str,
+    table: pd.DataFrame,
+    grades: Sequence[str],
+    stages: int,
+    bootstrap: Bootstrap,
+) -> Floats:
+    """One site's quadratic kappa, of shape (1 + draws, stages)."""
+    graded = table[["label", "prediction"]].isin(grades).all(axis=1)
+    cases, size = table[graded & (table["site"] == site)], len(grades)
+    label, said = _numbered(cases, grades)
+    first = (cases["stage"].to_numpy()[:, None] - 1) * 3 * size
+    cells = first + np.stack([abs(label - said), size + label, 2 * size + said], 1)
+    totals = bootstrap.totals(site, cases, cells, stages * 3 * size)
+    return quadratic_kappa(*np.moveaxis(totals.reshape(-1, stages, 3, size), 2, 0))
+
 # %% ../../nbs/3_scoring/05_scores.ipynb #f441b51a
 _CONTINUAL = {
     "avg_acc": continual.average_accuracy,
@@ -220,7 +241,9 @@ class Scores:
         classes: Sequence[str],
         in_turn: bool,
         bootstrap: Bootstrap | None = None,
+        grades: Sequence[str] = (),
     ) -> None:
+        classes = [*grades, *(name for name in classes if name not in grades)]
         self.sites, self.classes, self.in_turn = list(sites), list(classes), in_turn
         self.bootstrap = bootstrap or Bootstrap(table)
         stages = len(sites) if in_turn else 1
@@ -244,6 +267,10 @@ class Scores:
         }
         for name, score in _CONTINUAL.items():
             self.draws[name] = score(accuracy) if in_turn else np.full(len(f1), np.nan)
+        self.grades, self.kappas = list(grades), np.full_like(f1, np.nan)
+        for at, site in enumerate(sites if grades else ()):
+            self.kappas[..., at] = _kappas(site, table, grades, stages, self.bootstrap)
+        self.draws["kappa"] = known_mean(self.kappas[:, -1])
         self.without_patient = int((final["patient"] == "").sum())
         confidence = confidence_of(final)
         self.ece = calibration_error(confidence, final["label"] == final["prediction"])
@@ -254,6 +281,10 @@ class Scores:
         if name == "worst_recall":
             return lowest(self.pooled.sensitivity(), self.classes)[0]
         return headline(name, self.draws[name], self.pooled)
+
+    def kappa(self, site: int) -> Estimate:
+        """The last stage's quadratic kappa at one site."""
+        return percentile_interval(self.kappas[:, -1, site])
 
     def change(self, site: int) -> Estimate:
         """A run's final accuracy at one site, less that just after learning it."""

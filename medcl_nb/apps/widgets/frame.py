@@ -27,8 +27,8 @@ class Live(ipywidgets.VBox):  # type: ignore[misc]
         self.picture.layout = {"align_self": "flex-start", "max_width": "100%"}
         wrapped = {"flex_flow": "row wrap"}
         boxes = [ipywidgets.HBox(list(row), layout=wrapped) for row in rows]
-        style = ipywidgets.HTML(render("widget_style.jinja"))
-        super().__init__([style, *boxes, self.text, self.picture])
+        foot = ipywidgets.HTML(render("widget_foot.jinja"))
+        super().__init__([*boxes, self.text, self.picture, foot])
         self.add_class("medcl")
         for row in rows:
             for control in row:

@@ -44,8 +44,8 @@ def _draw(trials: pd.DataFrame, risk: float) -> Figure:
     lines.append(axes.axhline(risk, color=GREY, linestyle="dashed"))
     names.append(f"risk {risk:g}")
     legend(figure, lines, names, loc="outside right upper")
-    axes.set(xlabel="share of all cases referred", xlim=(0, 1), ylim=0)
-    axes.set_ylabel("wrong without referral")
+    axes.set(xlabel="abstentions, of all cases", xlim=(0, 1), ylim=0)
+    axes.set_ylabel("wrong without abstaining")
     in_percent(axes.xaxis, axes.yaxis)
     return figure
 
