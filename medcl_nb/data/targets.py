@@ -44,10 +44,13 @@ class Target:
         """Entries for the `info` of results that hold `classes`."""
         return {}
 
-# %% ../../nbs/2_data/18_targets.ipynb #250884cd
-def _best(merits: Floats, classes: Sequence[str]) -> pd.DataFrame:
-    names = np.array(classes, dtype=object)[merits.argmax(axis=1)]
-    return pd.DataFrame({"prediction": np.where(np.isnan(merits).any(1), "", names)})
+# %% ../../nbs/2_data/18_targets.ipynb #34c63c92
+def _named(
+    chosen: NDArray[np.intp], probabilities: Floats, classes: Sequence[str]
+) -> pd.DataFrame:
+    names = np.array(classes, dtype=object)[chosen]
+    unanswered = np.isnan(probabilities).any(axis=1)
+    return pd.DataFrame({"prediction": np.where(unanswered, "", names)})
 
 
 @dataclass(frozen=True)
@@ -60,14 +63,15 @@ class Classes(Target):
         return np.eye(len(classes))
 
     def answers(self, probabilities: Floats, classes: Sequence[str]) -> pd.DataFrame:
-        return _best(probabilities, classes)
+        return _named(probabilities.argmax(axis=1), probabilities, classes)
 
 # %% ../../nbs/2_data/18_targets.ipynb #c712b79a
 def _trends(positions: Floats, shares: Floats) -> Floats:
     """The line through `positions`, and from four on the parabola, orthonormal."""
     powers = np.vander(positions, 3 if len(positions) > 3 else 2, increasing=True)
     roots = np.sqrt(shares)[:, None]
-    trends: Floats = np.linalg.qr(roots * powers)[0] / roots
+    axes, sizes = np.linalg.qr(roots * powers)
+    trends: Floats = axes * np.sign(sizes.diagonal()) / roots
     return trends[:, 1:] if len(positions) > 1 else trends  # without the constant
 
 # %% ../../nbs/2_data/18_targets.ipynb #64c04601
@@ -106,10 +110,10 @@ class Grades(Target):
 
     def answers(self, probabilities: Floats, classes: Sequence[str]) -> pd.DataFrame:
         positions = self.positions(classes)
-        expected = probabilities @ positions
-        nearness = -np.abs(expected[:, None] - positions)
-        nearness[probabilities == 0] = -np.inf
-        return _best(nearness, classes).assign(grade_score=expected)
+        or_worse = probabilities @ (positions[:, None] >= positions)
+        median = np.where(or_worse > 0.5, positions, -1).argmax(axis=1)
+        said = _named(median, probabilities, classes)
+        return said.assign(grade_score=probabilities @ positions)
 
     def facts(self, classes: Sequence[str]) -> dict[str, Any]:
         spelled = {class_key(name): name for name in classes}

@@ -26,7 +26,8 @@ from .model import Model, forecast, loader_for, spell_as, start_model
 from .processes import on_first
 from ..methods.registry import Recipe
 from ..methods.ridge import Ridge
-from ..models.least_squares import as_logits, left_out_scores, solve_ridge
+from ..models.least_squares import as_logits, solve_ridge
+from ..models.left_out import left_out_scores
 from ..scoring.compute import count_gmacs
 from ..scoring.intervals import patient_keys
 from ..scoring.results import Results

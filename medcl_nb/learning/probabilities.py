@@ -103,7 +103,7 @@ def answers(
             done = batch.rows.cpu().numpy()
             values[done], doubt[done] = known.cpu().numpy(), unknown.cpu().numpy()
             bar.update(len(done))
-    gather_rows([values, doubt, *([seen.features, seen.blank] if seen else [])], rows)
+    gather_rows([values, doubt, *(seen.arrays if seen else [])], rows)
     if failures is not None:
         for found in gather(list(failures.items())):
             failures.update(found)

@@ -7,7 +7,8 @@ __all__ = ['Ridge']
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #ea3cc7c4
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +18,16 @@ from torch import Tensor, nn
 from ..base.settings import require
 from ..data.batches import Batch
 from ..data.fields import Fields, field_features
+from ..data.targets import Classes, Grades
 from .contract import Method, Stage, Sweep, task_columns
 from ..models.encoder import Encoder, Pooling
-from ..models.least_squares import fit_classifier
+from medcl_nb.models.least_squares import (
+    Solution,
+    as_logits,
+    logit_weights,
+    solve_ridge,
+)
+from ..models.left_out import left_out_scores, runs_of, whole_groups
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #0a52c448
 def _blocks_to_read(blocks: Sequence[int] | None, depth: int) -> list[int]:
@@ -81,15 +89,51 @@ class _Answers(Method):
     def forward(self, images: Tensor) -> Tensor:
         return self.features(images) @ (self.alone[0] if self.fields else self.weights)
 
+    def heads_for(self, batch: Batch) -> Tensor:
+        """Which weights answer each case: 0 for `weights`, 1 and 2 for `alone`."""
+        heads = torch.zeros_like(batch.rows)
+        if self.fields:
+            if batch.pictured is not None:
+                heads[~batch.pictured] = 2
+            heads[[not own for own in batch.fields or [{}] * len(heads)]] = 1
+        return heads
+
     def logits(self, batch: Batch) -> Tensor:
-        if not (self.fields and batch.fields):
+        if not self.fields:
             return self.forward(batch.images)
         features = self.features(batch.images, batch.fields)
-        filled = torch.tensor(list(map(bool, batch.fields)), device=features.device)
-        logits, alone = features @ self.weights, features @ self.alone
-        if batch.pictured is not None:
-            logits = torch.where(batch.pictured[:, None], logits, alone[1])
-        return torch.where(filled[:, None], logits, alone[0])
+        logits = features @ torch.cat([self.weights[None], self.alone])
+        return logits[self.heads_for(batch), range(len(features))]
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #bac1d17a
+@dataclass(frozen=True)
+class _Reading:
+    rows: list[int]  # the features that one set of weights reads
+    numbers: (
+        Tensor  # the clinical numbers among them; next to each, whether it is given
+    )
+    usual: Tensor  # (numbers, 1)
+    ticks: list[int]  # those of them that are yes or no
+
+    def shifted(self, sums: Tensor) -> Tensor:
+        """The `rows` of `sums`, with each number measured from its usual value."""
+        sums = sums[self.rows]
+        sums[self.numbers] -= self.usual * sums[self.numbers + 1]
+        return sums
+
+    def write(self, weights: Tensor, into: Tensor) -> None:
+        """Store `weights` for shifted features so that they take plain ones."""
+        weights[self.numbers + 1] -= self.usual * weights[self.numbers]
+        into[self.rows] = weights
+
+
+def _reading(gram: Tensor, rows: list[int], numbers: Tensor, halfway: bool) -> _Reading:
+    values = torch.tensor(rows)[numbers]
+    usual = gram[values, -1] / gram[values + 1, -1].clamp(min=1)
+    ticks = gram[values, values] == gram[values, -1]  # 0 and 1 are their own squares
+    ticks &= (usual > 0) & (usual < 1) & halfway
+    usual[ticks] = 0.5
+    return _Reading(rows, numbers, usual[:, None], numbers[ticks.cpu()].tolist())
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #2117e4ee
 class _Solves(_Answers):
@@ -97,41 +141,46 @@ class _Solves(_Answers):
     discriminant: bool
     halfway: bool
 
-    def solve(self, triangle: Tensor, cross: Tensor) -> None:
-        """Set the weights from the pooled sums."""
+    def solutions(
+        self, triangle: Tensor, cross: Tensor, classes: Sequence[str]
+    ) -> Iterator[tuple[_Reading, Solution]]:
+        """For `weights`, and with fields for both of `alone`."""
         gram = cross.new_zeros(len(cross), len(cross))
         gram[_upper(gram)] = triangle
         gram = gram + gram.triu(1).T
-        self.weights = self._fit(gram, cross, self.fields)
+        shares = (cross[-1] / gram[-1, -1]).cpu().numpy()
+        coding = torch.tensor(self.target.coding(classes, shares)).to(cross)
+        first, every = len(gram) - self.fields - 1, list(range(len(gram)))
+        parts = [(every, self.fields)]
         if self.fields:
-            first = len(gram) - self.fields - 1
-            self.alone = self.weights.new_zeros(2, *self.weights.shape)
-            for weights, rows, fields in (
-                (self.alone[0], [*range(first), -1], 0),
-                (self.alone[1], [*range(first, len(gram))], self.fields),
-            ):
-                weights[rows] = self._fit(gram[rows][:, rows], cross[rows], fields)
+            parts += [([*every[:first], -1], 0), (every[first:], self.fields)]
+        for rows, fields in parts:
+            count = len(self.text_columns) if fields else 0
+            numbers = len(rows) - fields - 1 + 2 * torch.arange(count)
+            reading = _reading(gram, rows, numbers, self.halfway)
+            own = reading.shifted(reading.shifted(gram).T).T
+            labelled = reading.shifted(cross)
+            yield reading, solve_ridge(own, labelled, fields, coding, reading.ticks)
 
-    def _fit(self, gram: Tensor, cross: Tensor, fields: int) -> Tensor:
-        first, gram, cross = len(gram) - fields - 1, gram.clone(), cross.clone()
-        values = first + 2 * torch.arange(len(self.text_columns) * bool(fields))
-        given = values + 1  # the features that say whether there is a number
-        means = gram[values, -1] / gram[given, -1].clamp(min=1)
-        if self.halfway:
-            ticks = gram[values, values] == gram[values, -1]  # 0, 1: their own squares
-            means[ticks & (means > 0) & (means < 1)] = 0.5
-        for sums in gram, gram.T, cross:
-            sums[values] -= means[:, None] * sums[given]
-        weights = fit_classifier(gram, cross, self.balance, fields, self.discriminant)
-        weights[given] -= means[:, None] * weights[values]
-        return weights
+    def solve(self, triangle: Tensor, cross: Tensor, classes: Sequence[str]) -> None:
+        """Set the weights from the pooled sums."""
+        heads = []
+        for reading, solution in self.solutions(triangle, cross, classes):
+            heads.append(torch.zeros_like(cross))
+            weights = logit_weights(solution, self.balance, self.discriminant)
+            reading.write(weights, heads[-1])
+        self.weights = heads[0]
+        if self.fields:
+            self.alone = torch.stack(heads[1:])
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #17f757a3
 class _Learns(_Solves):
     private = ("sites",)
     sites: Any  # each site's sums
+    classes: tuple[str, ...]
 
     def grow(self, stage: Stage) -> None:
+        self.classes = stage.classes
         self.sites.append(_SiteSums(len(self.weights), stage))
         self.weights = self.weights.new_zeros(len(self.weights), len(stage.classes))
         if self.fields:
@@ -156,23 +205,51 @@ class _Learns(_Solves):
             site.load_state_dict(source.sites[number].state_dict())
         self._solve()
 
-    def _solve(self) -> None:
+    def _pooled(self) -> tuple[Tensor, Tensor]:
         cross = torch.zeros_like(self.weights)
         for site in self.sites:
             cross[:, site.columns] += site.cross
         nothing = torch.zeros_like(self.sites[0].gram)
-        self.solve(sum((site.gram for site in self.sites), nothing), cross)
+        return sum((site.gram for site in self.sites), nothing), cross
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #94aa07ee
-class Ridge(_Learns):
+    def _solve(self) -> None:
+        self.solve(*self._pooled(), self.classes)
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #dee4be03
+class _LeavesOut(_Learns):
+    leaves_out = True
+
+    @torch.no_grad()
+    def left_out(self, batches: Iterable[Batch], patients: Tensor) -> Tensor:
+        solutions = list(self.solutions(*self._pooled(), self.classes))
+        patients, found = patients.to(self.weights.device), [self.weights[:0]]
+        parts = (
+            [patients[one.rows], self.features(one.images, one.fields)]
+            + [one.labels, self.heads_for(one)]
+            for one in batches
+        )
+        for groups, features, labels, heads in whole_groups(parts):
+            logits, runs = [], runs_of(groups)
+            for reading, fit in solutions:
+                own = reading.shifted(features.T).T
+                scores = left_out_scores(fit, own, fit.coding[labels], runs)
+                scaled, offset = as_logits(fit, scores, self.balance, self.discriminant)
+                logits.append(scaled + offset)
+            found.append(torch.stack(logits)[heads, range(len(heads))])
+        return torch.cat(found)
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #0f59da03
+class Ridge(_LeavesOut):
     """A closed-form classifier on frozen features."""
 
     opens_blocks = False
+    targets = (Classes, Grades)
     implied = {
         "pooling": ("cls",),
         "width": None,
         "discriminant": False,
         "halfway": False,
+        "learns_validation": False,
     }
 
     def __init__(
@@ -184,7 +261,8 @@ class Ridge(_Learns):
         pooling: tuple[Pooling, ...] = ("cls", "spread"),
         width: int | None = 3072,  # the most image features
         discriminant: bool = True,  # false: one temperature makes the logits
-        halfway: bool = True,  # a missing yes or no counts as between them
+        halfway: bool = True,  # yes or no weighs double, and a blank lies between
+        learns_validation: bool = True,  # false: hold those cases out, to tune on
     ) -> None:
         super().__init__(backbone)
         require(0 <= balance <= 1, "balance", balance, "0 to 1")
@@ -197,6 +275,7 @@ class Ridge(_Learns):
         self.fields = (
             field_features([], self.text_columns).shape[1] if text_columns else 0
         )
+        self.learns_validation = learns_validation
         self.sites = nn.ModuleList()
         found = len(self.pooling) * sum(backbone.widths[block] for block in self.read)
         rows = min(found, width or found) + self.fields + 1

@@ -212,9 +212,10 @@ def compare_arms(
 # %% ../../../nbs/9_apps/studies/23_run_store.ipynb #e8b97a81
 def validation(store: RunStore, arm: Arm, repeat: int = 0) -> dict[str, float]:
     """The final validation loss and accuracy, as means over the sites."""
-    seed, scores = store.recipe(arm, repeat).settings.seed, []
-    seeded = replace(arm, settings={**arm.settings, "seed": seed})
-    for model, loader, site in store.heads(seeded):
+    recipe, scores = store.recipe(arm, repeat), []
+    held_out = dict.fromkeys({"learns_validation"} & recipe.options.keys(), False)
+    settings = {**arm.settings, **held_out, "seed": recipe.settings.seed}
+    for model, loader, site in store.heads(replace(arm, settings=settings)):
         cases = tested_cases(model, site, True).query("split == 'valid'")
         if cases.empty:
             raise InputError(

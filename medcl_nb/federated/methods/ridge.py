@@ -27,7 +27,7 @@ class FederatedRidge(Federated, Ridge):
 
     family, per_site = "", True
     repeatable = True
-    inherit = Method.inherit  # a centre lacks the others' sums
+    inherit, leaves_out = Method.inherit, False  # a centre lacks the others' sums
 
     def __init__(
         self,
@@ -40,10 +40,6 @@ class FederatedRidge(Federated, Ridge):
         if not use_images:
             require(self.fields > 0, "use_images", False, "true without text_columns")
             self.weights = self.weights[-self.fields - 1 :]
-
-    def grow(self, stage: Stage) -> None:
-        Ridge.grow(self, stage)
-        self.names = stage.classes
 
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         if self.use_images:
@@ -85,7 +81,8 @@ class FederatedRidge(Federated, Ridge):
         if not hub.derived:
             names = sorted(hub.state.keys() - {"gram"})
             cross = torch.stack([hub.state[name] for name in names], dim=1)
-            self.solve(hub.state["gram"], cross)
+            classes = [name.removeprefix("class ") for name in names]
+            self.solve(hub.state["gram"], cross, classes)
             heads = torch.stack([self.weights, *(self.alone if self.fields else ())])
             hub.derived.update(zip(names, heads.unbind(2), strict=True))
         own = {name for at in hub.places(centre) for name in hub.tasks[at].counts}
@@ -93,7 +90,7 @@ class FederatedRidge(Federated, Ridge):
 
     def receive(self, offer: Tensors) -> None:
         if self.round == CLOSING:
-            heads = torch.stack([offer[name] for name in self.names], dim=2)
+            heads = torch.stack([offer[name] for name in self.classes], dim=2)
             self.weights.copy_(heads[0])
             if self.fields:
                 self.alone.copy_(heads[1:])
