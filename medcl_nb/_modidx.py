@@ -3308,8 +3308,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'medcl_nb.trust.referral.patients_needed': ( '5_trust/referral.html#patients_needed',
                                                                                       'medcl_nb/trust/referral.py'),
                                          'medcl_nb.trust.referral.tempered': ( '5_trust/referral.html#tempered',
-                                                                               'medcl_nb/trust/referral.py'),
-                                         'medcl_nb.trust.referral.try_site': ( '5_trust/referral.html#try_site',
                                                                                'medcl_nb/trust/referral.py')},
             'medcl_nb.trust.risk_trials': { 'medcl_nb.trust.risk_trials._counted': ( '5_trust/risk_trials.html#_counted',
                                                                                      'medcl_nb/trust/risk_trials.py'),

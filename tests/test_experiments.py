@@ -19,6 +19,8 @@ FEW = {
     "benchmark": {"methods": "uniprompt,os-prompt"},
     "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
     | {"modalities": "ensemble", "cases": 2, "limit": 8},
+    "screening": {"folds": 2, "splits": 2, "sensitivity": 0.5, "risk": 0.5}
+    | {"grades": "benign,malignant", "width": 16},
     "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
 }
 WRITES = {
@@ -27,6 +29,8 @@ WRITES = {
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
     "referral": {"misses.csv": 8, "foreign.csv": 9, "maps.csv": 1},
     "powderless": {"counts.csv": 12, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
+    "screening": {"joins.csv": 6, "screening.csv": 2, "abstentions.csv": 6}
+    | {"promises.csv": 12},
     "encoders": {"choices.csv": 21},
     "prompts": {"spread.csv": 6, "similarity.csv": 4},
 }

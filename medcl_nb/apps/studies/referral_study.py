@@ -18,7 +18,8 @@ from ...data.sites import Site
 from ...learning.learner import Learner
 from ...scoring.calibration import calibration_error, calibration_floor
 from ...scoring.intervals import patient_keys
-from ...trust.referral import fit_rules, tempered, try_site
+from ...trust.referral import fit_rules, tempered
+from ...trust.risk_trials import try_site
 
 # %% ../../../nbs/9_apps/studies/29_referral_study.ipynb #bcc114b6
 def miss_table(
