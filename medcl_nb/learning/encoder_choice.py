@@ -26,8 +26,8 @@ from .model import Model, forecast, loader_for, spell_as, start_model
 from .processes import on_first
 from ..methods.registry import Recipe
 from ..methods.ridge import Ridge
-from ..models.least_squares import as_logits, solve_ridge
-from ..models.left_out import left_out_scores
+from ..models.least_squares import solve_ridge
+from ..models.left_out import left_out_logits
 from ..scoring.compute import count_gmacs
 from ..scoring.intervals import patient_keys
 from ..scoring.results import Results
@@ -70,21 +70,20 @@ def left_out_results(
     features, targets = features.double(), torch.eye(len(classes)).double()[numbers]
     places = cases.groupby([cases["site"], patient_keys(cases)]).indices
     patients = [torch.tensor(rows) for rows in places.values()]
-    solution = solve_ridge(features.T @ features, features.T @ targets, ridge.fields)
-    scores = left_out_scores(solution, features, targets, patients)
-    centred = targets - targets.mean(0)
-    for rows in patients:
-        scores[rows] += centred[rows].sum(0) / (len(cases) - len(rows))
-    logits, offset = as_logits(solution, scores, ridge.balance, ridge.discriminant)
-    chances = pd.DataFrame((logits + offset).softmax(1).numpy(), columns=classes)
-    table = cases[["site", "image", "patient", "label"]].assign(
-        stage=1, prediction=chances.idxmax(axis=1)
-    )
+    coding = ridge.target.coding(list(classes), targets.mean(0).numpy())
+    sums = features.T @ features, features.T @ targets
+    solution = solve_ridge(*sums, ridge.fields, torch.tensor(coding))
+    labels, form = torch.tensor(numbers), (ridge.balance, ridge.discriminant)
+    logits = left_out_logits(solution, features, labels, patients, *form)
+    chances = pd.DataFrame(logits.softmax(1).numpy(), columns=classes)
+    said = ridge.target.answers(chances.to_numpy(), list(classes))
+    table = cases[["site", "image", "patient", "label"]].assign(stage=1).join(said)
     facts = {
         "kind": "evaluation",
         "sites": list(cases["site"].unique()),
         "classes": list(classes),
         "notes": ["Each patient was left out in turn. The test split took no part."],
+        **ridge.target.facts(list(classes)),
     }
     return Results(table.join(chances.add_prefix("p_")), info | facts)
 

@@ -118,6 +118,10 @@ class Method(_Traits, nn.Module):
         features: Tensor = self.backbone(images)
         return features
 
+    def embedding(self, images: Tensor) -> Tensor:
+        """The frozen features that `medcl embed` writes and `medcl audit` compares."""
+        return self.appearance(images)
+
     def doubt_limit(self, task: int) -> float | None:
         """The p(unknown) from which a case is referred, if any."""
         return None

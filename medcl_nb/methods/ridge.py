@@ -23,11 +23,10 @@ from .contract import Method, Stage, Sweep, task_columns
 from ..models.encoder import Encoder, Pooling
 from medcl_nb.models.least_squares import (
     Solution,
-    as_logits,
     logit_weights,
     solve_ridge,
 )
-from ..models.left_out import left_out_scores, runs_of, whole_groups
+from ..models.left_out import left_out_logits, runs_of, whole_groups
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #0a52c448
 def _blocks_to_read(blocks: Sequence[int] | None, depth: int) -> list[int]:
@@ -69,11 +68,13 @@ class _Answers(Method):
     width: int | None
     fields: int  # how many of the features are fields
 
+    def embedding(self, images: Tensor) -> Tensor:
+        parts = self.backbone.pooled(images, self.read, self.pooling)
+        return _folded(parts, self.width)
+
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         """`(images, features + 1)` in float64; the last is the constant 1."""
-        found = _folded(
-            self.backbone.pooled(images, self.read, self.pooling), self.width
-        )
+        found = self.embedding(images)
         if self.fields:
             numbers = field_features(fields or [{}] * len(images), self.text_columns)
             found = torch.cat([found, torch.from_numpy(numbers).to(images.device)], 1)
@@ -229,12 +230,11 @@ class _LeavesOut(_Learns):
             for one in batches
         )
         for groups, features, labels, heads in whole_groups(parts):
-            logits, runs = [], runs_of(groups)
-            for reading, fit in solutions:
-                own = reading.shifted(features.T).T
-                scores = left_out_scores(fit, own, fit.coding[labels], runs)
-                scaled, offset = as_logits(fit, scores, self.balance, self.discriminant)
-                logits.append(scaled + offset)
+            runs, form = runs_of(groups), (self.balance, self.discriminant)
+            logits = [
+                left_out_logits(fit, reading.shifted(features.T).T, labels, runs, *form)
+                for reading, fit in solutions
+            ]
             found.append(torch.stack(logits)[heads, range(len(heads))])
         return torch.cat(found)
 
