@@ -14,7 +14,7 @@ from typing import Any
 
 from ..base.errors import InputError
 from ..base.files import PathLike, write_text
-from ..reading.images import read_image
+from ..reading.images import ImageError, read_image
 from .reports.pages import render
 from .results import Results
 
@@ -27,8 +27,8 @@ def _pictured(row: Mapping[Any, Any], path: PathLike | None) -> dict[str, Any]:
         return {**row, "picture": "", "problem": "the case has no image."}
     try:
         image = read_image(path)
-    except InputError as error:
-        return {**row, "picture": "", "problem": error}
+    except ImageError as error:
+        return {**row, "picture": "", "problem": error.cause}
     image.thumbnail((_SIDE, _SIDE))
     image.save(file := io.BytesIO(), "JPEG", quality=90)
     content = base64.b64encode(file.getvalue()).decode()

@@ -12,9 +12,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..intervals import Estimate
 from .plots import GREY, in_percent, legend, new_figure, short
-from ..screening import Screening, roc_curve
+from ..screening import Outcomes, Screening, roc_curve
 
 # %% ../../../nbs/3_scoring/reports/14_roc_plot.ipynb #474cae20
 def roc_axes() -> Axes:
@@ -28,11 +27,10 @@ def roc_axes() -> Axes:
     return axes
 
 
-def draw_roc(
-    axes: Axes, cases: pd.DataFrame, found: Estimate, cleared: Estimate
-) -> Any:
-    """The curve of `decided_cases`, and a dot at that sensitivity and specificity."""
-    (line,) = axes.plot(*roc_curve(cases), linewidth=1.6)
+def draw_roc(axes: Axes, outcomes: Outcomes) -> Any:
+    """Draw the curve of some cases, and a dot for the decisions that they got."""
+    found, cleared = outcomes.share("sensitivity"), outcomes.share("specificity")
+    (line,) = axes.plot(*roc_curve(outcomes.cases), linewidth=1.6)
     x, y, colour = 1 - cleared.value, found.value, line.get_color()
     axes.plot([1 - cleared.high, 1 - cleared.low], [y, y], color=colour, linewidth=0.8)
     axes.plot([x, x], [found.low, found.high], color=colour, linewidth=0.8)
@@ -45,9 +43,7 @@ def roc_figure(screening: Screening) -> Figure:
     axes, lines, names = roc_axes(), [], []
     areas = pd.Series({site: one.value for site, one in screening.areas.items()})
     for site, area in areas.dropna().nsmallest(10).iloc[::-1].items():
-        one = screening.sites[str(site)]
-        point = one.share("sensitivity"), one.share("specificity")
-        lines.append(draw_roc(axes, one.cases, *point))
+        lines.append(draw_roc(axes, screening.sites[str(site)]))
         names.append(f"{short(str(site), 22)}, AUROC {area:.3f}")
     if lines:
         legend(axes, lines, names, loc="lower right", fontsize=9)
