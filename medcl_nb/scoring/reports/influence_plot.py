@@ -30,8 +30,11 @@ class Evidence:
 
 
 def _factor(log_odds: float, _: int | None = None) -> str:
-    size = float(f"{np.exp(min(abs(log_odds), 700)):.2g}")
-    return "no effect" if size == 1 else f"{'×' if log_odds > 0 else '÷'}{size:g}"
+    sign, power = "×" if log_odds > 0 else "÷", abs(log_odds) / np.log(10)
+    if power > 4:
+        return f"{sign}$10^{{{power:.0f}}}$"
+    size = float(f"{10**power:.2g}")
+    return "no effect" if size == 1 else f"{sign}{size:g}"
 
 
 def _reach(values: "Floats | pd.Series[float]") -> float:
@@ -49,7 +52,7 @@ class Original:
 def _draw_map(axes: Axes, original: Original, values: Floats, palette: str) -> None:
     (height, width, _), (left, top, right, bottom) = original.pixels.shape, original.box
     reach, grey = _reach(values), original.pixels.mean(2)
-    axes.imshow(grey, "gray", extent=(0, width, height, 0))
+    axes.imshow(grey, "gray", vmin=-60, vmax=255, extent=(0, width, height, 0))
     drawn = axes.imshow(
         values,
         palette,
