@@ -21,6 +21,7 @@ from ...base.files import PathLike
 from ...base.keywords import spelled_out
 from ...data.inputs import list_inputs
 from ...data.options import TableOptions
+from ...learning.calibrating import Names
 from ...learning.explaining import check_grid, explain_case
 from ...learning.learner import Learner
 from ...learning.model import loader_for
@@ -69,17 +70,19 @@ class CaseBrowser(Live):
         *,
         site: str | None = None,
         grid: int = 8,
+        positive: Names | None = None,
         **table_options: Unpack[TableOptions],
     ) -> None:
         learner = model if isinstance(model, Learner) else Learner.load(model)
         ready, names = learner._ready(), learner.method.text_columns
         self._referee = Referee(ready, loader_for(ready, None), site)
         self._grid = check_grid(grid, ready.recipe.settings.pixels)
+        self._positive = positive
         self._inputs = list_inputs(inputs, names, **table_options)
         self._explain = lru_cache(64)(self._explained)
         self.case = _case_menu(self._inputs["image"])
         self.shown = ipywidgets.Dropdown(
-            options=[("the answer", ""), *((name, name) for name in learner.classes)],
+            options=[("the disease", ""), *((name, name) for name in learner.classes)],
             description="Explain",
         )
         self.back = _stepper("Previous", self.case, -1)
@@ -99,7 +102,9 @@ class CaseBrowser(Live):
             _keep_fields(case, kept)
         with redirect_stderr(io.StringIO()):  # no progress bar for one image
             answer = self._referee.predict(case).iloc[0]
-        return explain_case(self._referee, case.iloc[0], answer, self._grid)
+        return explain_case(
+            self._referee, case.iloc[0], answer, self._grid, self._positive
+        )
 
     @property
     def explanation(self) -> Explanation:
