@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -177,3 +178,36 @@ def test_a_method_that_keeps_images_says_so(medcl, sites, tiny, tmp_path, method
         for name in ("run", "copy")
     ]
     assert sizes[0] - sizes[1] > 20 * 32 * 32 * 3
+
+
+def test_a_label_that_may_be_a_class_is_learned_with_a_warning(sites):
+    edit_labels(sites[0], label=["ductal", "lobular", "ductal/lobular", "NAT"] * 10)
+    (report,) = check(sites[0])
+    assert len(report["classes"]) == 4
+    assert {problem["severity"] for problem in report["problems"]} == {"warning"}
+    assert "odd-label" in kinds(sites[0])
+    assert "odd-label" not in kinds(Site.open(sites[0], labels="ductal/lobular=mixed"))
+
+
+@pytest.mark.parametrize(
+    "table, folder, named",
+    [
+        ("data/{}/metadata.csv", "data/{}", False),
+        ("{}.csv", "{}_images", False),
+        ("labels_{}.csv", "images/{}", False),
+        ("{}/2019/cases.csv", "{}/2019", True),
+        ("{}-2019/ISIC_{}_GT.csv", "{}-2019", True),
+    ],
+)
+def test_each_split_keeps_its_own_table_and_images(tmp_path, table, folder, named):
+    splits = ["train", "valid", "test"]
+    tables = [tmp_path / table.format(split, split) for split in splits]
+    for split, file in zip(splits, tables, strict=True):
+        (tmp_path / folder.format(split)).mkdir(parents=True)
+        (tmp_path / folder.format(split) / "1.png").write_text(split)
+        file.write_text(f"image,label\n1.png,{split}-class\n")
+    cases = Site.open(tmp_path, table=tables if named else None).cases
+    assert len(cases) == 3
+    for case in cases.itertuples():
+        assert case.label == f"{case.split}-class"
+        assert Path(case.path).read_text() == case.split

@@ -18,7 +18,7 @@ from ..base.errors import InputError, listing, log
 from . import columns
 from .class_folders import folder_cases, folder_doubts
 from .filters import filtered
-from .labels import class_key, doubts, is_missing
+from .labels import class_key, doubts, is_missing, suspicions
 from .problems import Problem, warning
 from .roles import Roles, find_roles, image_ids, patients_by_pattern
 from .sources import Listing, Source
@@ -37,8 +37,8 @@ def _complete(cases: pd.DataFrame) -> pd.DataFrame:
         {**dict.fromkeys(_TEXT, "str"), "row": "int64"}
     )
 
-# %% ../../nbs/2_data/11_cases.ipynb #01b89930
-_ERROR_CELL = r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!|SPILL!|NV|WERT!|BEZUG!)"
+# %% ../../nbs/2_data/11_cases.ipynb #4d66460b
+_ERROR_CELL = r"#(N/A|NV|[¡¿]?[A-Z/0]+[!?])|Err:5\d\d"
 _MARKS = dict.fromkeys(["1", "1.0", "true"], True) | dict.fromkeys(
     ["0", "0.0", "false", ""], False
 )
@@ -171,20 +171,33 @@ def _table_cases(
         "the row has more cells than the header. Quote text that holds a separator."
     )
     if roles.patient:
-        formula = cells[roles.patient].str.fullmatch(r"#(N/A|NV|[A-Z/0]+[!?])")
+        formula = cells[roles.patient].str.fullmatch(_ERROR_CELL)
         cases["patient"] = cells[roles.patient].mask(formula, "")
     return _complete(cases), cells.drop(
         columns=list(roles.used) if labelled else roles.images
     )
 
+# %% ../../nbs/2_data/11_cases.ipynb #1250a4f3
+def _unmapped(causes: dict[str, str], source: Source) -> dict[str, str]:
+    label_map = source.options.get("labels", {})
+    meant = set() if label_map == "paper" else set(map(class_key, label_map))
+    return {name: causes[name] for name in causes if class_key(name) not in meant}
+
+
+def _suspects(cases: pd.DataFrame, source: Source) -> list[Problem]:
+    sound = cases[cases["bad-label"] == ""].drop_duplicates("label").set_index("label")
+    causes = _unmapped(suspicions(sound.index.tolist()), source)
+    advice = " It is learned as a class; --labels renames or drops it."
+    return [
+        warning("odd-label", str(sound["file"][name]), cause + advice)
+        for name, cause in causes.items()
+    ]
+
 # %% ../../nbs/2_data/11_cases.ipynb #f4c6e595
 def _check_labels(cases: pd.DataFrame, source: Source, causes: dict[str, str]) -> None:
     """Note each row's fault. `causes` has the doubts that the labels do not show."""
     options, labels = source.options, cases["label"]
-    causes = doubts(labels.unique().tolist()) | causes
-    label_map = options.get("labels", {})
-    meant = set() if label_map == "paper" else set(map(class_key, label_map))
-    causes = {name: causes[name] for name in causes if class_key(name) not in meant}
+    causes = _unmapped(doubts(labels.unique().tolist()) | causes, source)
     empty = (labels == "") & (cases["bad-label"] == "")
     if "empty_label" in options:
         marks = list(filter(is_missing, causes))
@@ -295,6 +308,7 @@ def read_cases(
         fields = pd.DataFrame(index=cases.index)
     if labelled:
         _check_labels(cases, source, {} if source.listings else folder_doubts(cases))
+        problems += _suspects(cases, source)
         if source.options.get("split_column") == "":
             cases["given"] = ""
         _find_patients(cases, source, problems)

@@ -35,8 +35,10 @@ def _class_root(folder: str) -> str:
         folder = path
     return folder
 
-# %% ../../nbs/2_data/10_class_folders.ipynb #b12984e5
-_MASKS = "masks?|annotations?|segmentations?|segmentationmasks?|groundtruths?|gt|labels"
+# %% ../../nbs/2_data/10_class_folders.ipynb #8bee3e6c
+_MASKS = (
+    r"\w*masks\w*|(?!with|no)\w*mask|(annotation|segmentation|groundtruth)s?|gt|labels"
+)
 
 
 def _tree(root: str) -> Iterator[dict[str, str]]:
@@ -45,7 +47,7 @@ def _tree(root: str) -> Iterator[dict[str, str]]:
     for folder, names in walk(top):
         parts = PurePath(os.path.relpath(folder, top)).parts
         plain = [part for part in parts if not split_in(part)]
-        label = next((part for part in parts[:2] if not split_in(part)), "")
+        label = plain[0] if plain else ""
         masks = [part for part in plain[1:] if re.fullmatch(_MASKS, name_key(part))]
         row = {
             "label": label,

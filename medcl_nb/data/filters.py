@@ -104,7 +104,7 @@ def _equal(cells: "pd.Series[str]", text: str) -> "pd.Series[bool]":
         value = None if re.match(r"0\d", cell) else _value(cell, ":" not in text)
         return class_key(cell) if value is None else value
 
-    wanted = {key(text), key(text.strip("'\""))}
+    wanted = {key(text), key(text.strip("'\"‘’“”„"))}
     same = [
         cell
         for cell in cells.unique()

@@ -55,7 +55,7 @@ def _folder_inputs(folder: str) -> list[_Input]:
 def _site_cases(site: Site) -> pd.DataFrame:
     cases = site.cases
     causes = "image " + cases["image"].map(repr) + " was not found."
-    for position, kind, text in site._record.faults:
+    for position, kind, text in site.record.faults:
         if kind == "missing-image" and position in causes.index:
             causes[position] = text
     return cases.assign(problem=causes.where(cases["path"] == "", ""))

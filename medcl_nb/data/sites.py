@@ -178,6 +178,11 @@ class Site:
         return _read(find_source(source, options))
 
     @property
+    def record(self) -> Record:
+        """How the site was read, with the faults of its rows."""
+        return self._record
+
+    @property
     def rule(self) -> SplitRule:
         """The rule by which the cases are split."""
         return self._record.rule
@@ -218,6 +223,12 @@ class Site:
             fields=self.fields.iloc[rows].reset_index(drop=True),
             _record=record,
         )
+
+    def cleared(self, cases: pd.DataFrame) -> "Site":
+        """The site after its check. `cases` are those left, under their old index."""
+        site = self.subset(self.cases.index.isin(cases.index))
+        record = replace(site.record, faults=())
+        return replace(site, cases=cases.reset_index(drop=True), _record=record)
 
     def as_json(self) -> dict[str, Any]:
         """A checked site for another process. This is patient data."""
@@ -309,7 +320,7 @@ def _told_apart(sites: list[Site]) -> list[str]:
     for number, site in enumerate(sites):
         if any(_same_cases(site, other) for other in sites[:number]):
             raise InputError(f"The site {site.name!r} is given twice.")
-    options = [site._record.longer_names or (site.name,) for site in sites]
+    options = [site.record.longer_names or (site.name,) for site in sites]
     for level in range(1, 4):
         names = [longer[min(level, len(longer) - 1)] for longer in options]
         if len({name.casefold() for name in names}) == len(sites):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Listing', 'Source', 'find_source']
 
-# %% ../../nbs/2_data/08_sources.ipynb #c3744af1
+# %% ../../nbs/2_data/08_sources.ipynb #0052d4f7
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
@@ -161,6 +162,15 @@ def _one_per_split(files: list[str]) -> bool:
     splits = set(map(_split_of, files))
     return "" not in splits and len(splits) == len(files)
 
+# %% ../../nbs/2_data/08_sources.ipynb #12ed16a2
+def _implied_splits(files: list[str]) -> list[str]:
+    paths = [re.split(r"[\W_]+", os.path.abspath(file)) for file in files]
+    start = len(os.path.commonprefix(paths))
+    worded = [next(filter(None, map(split_name, path[start:])), "") for path in paths]
+    plain = list(map(_split_of, files))
+    splits = worded if all(worded) and not all(plain) else plain
+    return splits if len(set(splits)) > 1 else [""] * len(files)
+
 # %% ../../nbs/2_data/08_sources.ipynb #d8a19d5e
 def _public_tables(
     files: list[str], layouts: list[Layout], options: Checked, finder: Finder
@@ -218,7 +228,7 @@ def _search(
         together = any(
             all(role_in(one, table.file) for table in tables) for one in layouts
         )
-        if not tables and depth < 2:
+        if not tables and (depth < 2 or (files[1:] and _one_per_split(files))):
             if len(files) > 20:  # a note beside each image
                 files = [file for file in files if not file.lower().endswith(".txt")]
             tables = _own_tables(files, options, finder)
@@ -248,6 +258,8 @@ def _listing(
     root = os.path.abspath(folder)
     inside_root = PurePath(beside).is_relative_to(root)
     prefer = [beside, os.path.dirname(beside), images or file_key(table.file)]
+    if own := not layout and (part.split or _split_of(table.file)):
+        prefer += [own, *(one for one in list_folder(root)[0] if split_in(one) == own)]
     inside = images.partition(" ")[2] if layout and layout.ids_collide else ""
     finder = Finder(
         [beside, root], [root] if inside_root else [root, beside], prefer, inside
@@ -331,6 +343,10 @@ def find_source(source: PathLike | pd.DataFrame, settings: Mapping[str, Any]) ->
             folder = os.path.normpath(os.path.join(folder, ".."))
         log.info(f"{folder}: read as the {layout.name} download.")
     listings = [_listing(*pair, folder, options, layout) for pair in tables]
-    if not layout and len({_split_of(table.file) for table, _ in tables}) > 1:
-        listings = [replace(one, implied=_split_of(one.table.file)) for one in listings]
+    if not layout:
+        splits = _implied_splits([table.file for table, _ in tables])
+        listings = [
+            replace(one, implied=split)
+            for one, split in zip(listings, splits, strict=True)
+        ]
     return Source(folder, options, tuple(listings), layout)

@@ -92,21 +92,18 @@ def _rescale(units: Any) -> tuple[float, float]:
 
 
 def _unwindowed(
-    stored: NDArray[Any], values: NDArray[Any], units: Any, dataset: Any
-) -> tuple[NDArray[np.uint8], int]:
+    stored: NDArray[Any], values: NDArray[Any], units: Any, bits: int, signed: bool
+) -> tuple[NDArray[np.uint8], float]:
     """The shades, and the depth that was guessed for them, if any."""
     slope, intercept = _rescale(units)
+    if stored.dtype.kind == "u" and bits < 16 and not units.get("ModalityLUTSequence"):
+        return eight_bits(stored if slope > 0 else 2**bits - 1 - stored, bits), 0
     if 0 < slope < 1 and intercept == 0 and stored.dtype.kind != "f":
-        values = stored
-    elif abs(slope) < 1:
-        return stretched(values), 0
-    bits = dataset.get("BitsStored", 16)
-    if values is stored and stored.dtype.kind == "u" and bits < 16:
-        return eight_bits(stored, bits), 0
-    grey = eight_bits(values)
-    if values.min() < 0:
-        return grey, int(np.ptp(values.astype(float))).bit_length()
-    return grey, bit_depth(np.rint(values).astype(np.uint64))
+        values, slope = stored, 1
+    if signed or abs(slope) < 1 or values.min() < 0:  # there is no natural black
+        steps = max(np.ptp(stored.astype(float)), 2)
+        return stretched(values), round(2 * np.log2(steps)) / 2
+    return eight_bits(values), bit_depth(np.rint(values).astype(np.uint64))
 
 # %% ../../nbs/1_reading/02_dicom.ipynb #8ff8d781
 def _holder(dataset: Any, name: str) -> Any:
@@ -120,7 +117,7 @@ def _grey(stored: NDArray[Any], dataset: Any) -> Image.Image:
     units = _holder(dataset, "PixelValueTransformationSequence")
     view = _holder(dataset, "FrameVOILUTSequence")
     padded = _padding(stored, dataset)
-    below_zero = (stored[padded] < 0).any()
+    signed = bool((stored[padded] < 0).any())
     if padded.any():
         stored = np.where(padded, stored[~padded].min(), stored)
 
@@ -131,15 +128,14 @@ def _grey(stored: NDArray[Any], dataset: Any) -> Image.Image:
     elif (slope, intercept) != (1, 0):
         values = stored * slope + intercept
 
-    guessed = 0
+    guessed = 0.0
     if view.get("VOILUTSequence"):
         grey = eight_bits(*_look_up(values, view.VOILUTSequence[0], dataset))
     elif view.get("WindowCenter") is not None and _first(view.get("WindowWidth") or 0):
         grey = _window(values, view)
-    elif below_zero:  # signed values have no natural black
-        grey = stretched(values)
     else:
-        grey, guessed = _unwindowed(stored, values, units, dataset)
+        bits = dataset.get("BitsStored", 16)
+        grey, guessed = _unwindowed(stored, values, units, bits, signed)
 
     inverse = dataset.get("PresentationLUTShape") == "INVERSE"
     if inverse or dataset.PhotometricInterpretation == "MONOCHROME1":

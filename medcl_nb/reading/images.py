@@ -11,6 +11,7 @@ import hashlib
 import io
 import os
 import sys
+import warnings
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -202,7 +203,7 @@ def _finished(source: Image.Image) -> Image.Image:
     image = _rgb(source)
     notes = source.info.get("notes")  # a PNG may hold a text of that name
     image.info = {"notes": notes if isinstance(notes, list) else []}
-    if isinstance(bits := source.info.get("guessed_bits"), int) and bits:
+    if isinstance(bits := source.info.get("guessed_bits"), int | float) and bits:
         image.info["guessed_bits"] = bits
     if _is_blank(image):
         image.info["notes"].append("The picture comes out almost blank.")
@@ -270,7 +271,11 @@ def _open(path: Path) -> Image.Image:
         except UnidentifiedImageError:
             raise InputError(_unknown(start)) from None
 
-# %% ../../nbs/1_reading/03_images.ipynb #bf0165b5
+# %% ../../nbs/1_reading/03_images.ipynb #145d9130
+# Pillow warns of large pictures well below `MAX_PIXELS`, which is checked above.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
 def read_image(path: PathLike, crop: bool = False) -> Image.Image:
     """The upright 8-bit sRGB picture in a file; `crop` trims a dark border."""
     try:

@@ -39,17 +39,22 @@ def from_fractions(shades: NDArray[Any]) -> NDArray[np.uint8]:
     return np.asarray(np.rint(shades.clip(0, 1) * 255), dtype=np.uint8)
 
 
+def _ends(values: NDArray[Any]) -> tuple[float, float]:
+    low, high = float(values.min()), float(values.max())
+    if not np.isfinite([low, high]).all():
+        raise InputError("some of its pixels are not finite numbers")
+    return low, high
+
+
 def stretched(values: NDArray[Any]) -> NDArray[np.uint8]:
     """The lowest value as black, and the highest as white."""
-    low, high = float(values.min()), float(values.max())
+    low, high = _ends(values)
     return from_fractions((values.astype(float) - low) / (high - low or 1))
 
 # %% ../../nbs/1_reading/01_pixels.ipynb #5b422867
 def eight_bits(values: NDArray[Any], bits: int | None = None) -> NDArray[np.uint8]:
     """Scale pixel values to 0-255; `bits` is their depth, if the file states it."""
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise InputError("some of its pixels are not finite numbers")
+    low, high = _ends(values)
     if low < 0 or high >= 2**32:
         return stretched(values)
     if values.dtype.kind == "f":
