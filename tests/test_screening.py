@@ -101,7 +101,11 @@ def test_a_stale_point_sends_all_to_review_and_keeps_its_question(
 
 
 def test_calibration_leaves_the_test_split_for_testing(medcl, model, clinics, tmp_path):
-    said = medcl("evaluate", model, clinics[0], "--out", tmp_path / "scores")
+    out = tmp_path / "scores"
+    said = medcl("evaluate", model, clinics[0], "--missed", "--out", out)
+    medcl("card", model, "--results", out, "--out", tmp_path / "card.html")
+    assert "old-clinic" in (tmp_path / "card.html").read_text("utf-8")
+    assert (out / "missed.html").exists()
     assert "cannot test it" not in said.err
     saved = json.loads((tmp_path / "scores/results.json").read_text())
     assert saved["question"]["per"] == "patient"

@@ -154,6 +154,11 @@ def _export(given: _Given) -> None:
     say(f"{given['out']} predicts, and cannot learn further. Keep it confidential.")
 
 
+def _card(given: _Given) -> None:
+    _load(given).card(**given)
+    say(f"{given['out']} marks what only you can fill in.")
+
+
 def _calibrate(given: _Given) -> None:
     folder = given["model"]
     calibration = _load(given).calibrate(given.pop("site"), out=folder, **given)
@@ -236,6 +241,7 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "rollback": _remove_site,
     "forget": _remove_site,
     "export": _export,
+    "card": _card,
     "compare": _compare,
     "federate": _federate,
     "invite": _invite,

@@ -154,6 +154,7 @@ _COMMANDS |= {
         "model site+",
         _OUT
         | {"all": _flag("score every case", bool)}
+        | {"missed": _flag("add a page with the missed cases' pictures", bool)}
         | _QUESTION
         | {
             "prevalence": _flag(
@@ -196,9 +197,25 @@ _COMMANDS |= {
         "model input+",
         _OUT
         | {"grid": _flag("cells along each side of the map (8)", int, metavar="N")}
+        | {"positive": _flag("the classes that red stands for", metavar="A,B")}
         | _AT_SITE
         | {name: flag for name, flag in _PREDICTING.items() if name not in CACHE}
         | TABLE,
+    ),
+}
+
+# %% ../../nbs/9_apps/03_flags.ipynb #91f14b8d
+_COMMANDS |= {
+    "card": (
+        "Write a model card along the items of TRIPOD+AI.",
+        "model",
+        {
+            "out": _flag("the page to write", required=True, metavar="FILE.html"),
+            "results": _flag(
+                "an evaluation of this model, for its performance", metavar="DIR"
+            ),
+        }
+        | MODEL,
     ),
     "rollback": ("Undo the last site.", "model", MODEL),
     "forget": ("Take a site out exactly, where the method can.", "model name", MODEL),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/20_learner.ipynb #dd19e469
+# %% ../../nbs/7_learning/20_learner.ipynb #fdc3865b
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,11 +20,11 @@ from ..base.cache import Cache, open_cache
 from ..base.errors import InputError, progress
 from ..base.files import PathLike, locked, read_json, write_csv
 from ..base.keywords import spelled_out
-from ..base.settings import convert
+from ..base.settings import convert, require
 from ..data.check import checked
 from ..data.inputs import list_inputs
 from ..data.options import SiteOptions, TableOptions
-from ..data.sites import SiteLike
+from ..data.sites import Site, SiteLike
 from .admission import admit, open_for, readings
 from .calibrating import Names, Risk, calibrate_site
 from medcl_nb.learning.checkpoint import (
@@ -34,11 +34,12 @@ from medcl_nb.learning.checkpoint import (
     refuse_other_model,
     unfinished,
 )
-from .explaining import explain_case, write_explanations
+from .explaining import disease_of, explain_case, write_explanations
 from .folder import open_model, save_calibrations, save_model
 from .jobs import as_begun, run_job
 from .manifest import ENCODERS, Manifest, manifest_of, read_manifest
 from .model import Model, build, loader_for, start_model
+from .model_card import write_card
 from .prediction import predict_inputs
 from medcl_nb.learning.processes import (
     gather,
@@ -54,6 +55,7 @@ from .undoing import rolled_back, without
 from ..methods.contract import Method
 from ..methods.registry import Recipe, RunOptions, chosen_settings, make_recipe
 from ..scoring.decisions import Per
+from ..scoring.missed_cases import write_missed
 from ..scoring.reports.pages import render
 from ..scoring.results import Results
 from ..trust.explanations import Explanation
@@ -136,6 +138,12 @@ class _Storing(_Holding):
         with locked_by_first(folder):
             refuse_other_model(folder, [manifest_of(model)], exporting=True)
             on_first(save_model, folder, model)
+
+    def card(self, out: PathLike, results: Results | PathLike | None = None) -> None:
+        """Write a model card. `results` of an evaluation fill in its performance."""
+        if not (results is None or isinstance(results, Results)):
+            results = Results.load(results)
+        write_card(self._ready(), out, results)
 
     def rollback(self) -> Self:
         """Undo the last site."""
@@ -226,7 +234,16 @@ class _Scoring(_Learning):
         self._seen[(folder / "model").resolve()] = manifest_of(self._model)
         return results
 
-# %% ../../nbs/7_learning/20_learner.ipynb #a134c362
+# %% ../../nbs/7_learning/20_learner.ipynb #e007c56c
+def _show_missed(results: Results, sites: Sequence[Site], out: PathLike) -> None:
+    paths = {
+        (name, image): path
+        for name, site in zip(results.sites, sites, strict=True)
+        for image, path in zip(site.cases["image"], site.cases["path"], strict=True)
+    }
+    write_missed(results, paths, out)
+
+
 class _Evaluating(_Scoring):
     @spelled_out
     @together()
@@ -240,6 +257,7 @@ class _Evaluating(_Scoring):
         positive: Names | None = None,
         per: Per | None = None,
         prevalence: float | None = None,
+        missed: bool = False,
         precision: str | None = None,
         batch_size: int | None = None,
         **options: Unpack[SiteOptions],
@@ -247,8 +265,16 @@ class _Evaluating(_Scoring):
         """Score the model on each site's test split, or with `all` on every case.
 
         `positive` names the classes to screen for; by default, the operating point's.
+        `missed` adds a page with the pictures of the missed cases.
         """
         model = self._ready(precision, batch_size)
+        asks = positive is not None or any(one.point for one in model.calibrations)
+        require(
+            not missed or (asks and out is not None),
+            "missed",
+            missed,
+            "given with --out and --positive",
+        )
         opened = checked(open_for(model, sites, options), training=False)
         job = run_job(model, opened) | {"--all": all, "the command": "evaluate"}
         with (
@@ -260,6 +286,9 @@ class _Evaluating(_Scoring):
             )
             if out is not None:
                 on_first(results.save, out)
+                on_first(Path(out, "missed.html").unlink, True)
+                if missed:
+                    on_first(_show_missed, results, opened, out)
         return results
 
     def _named_cache(self) -> AbstractContextManager[Cache | None]:
@@ -345,11 +374,15 @@ class _Explaining(_Answering):
         *,
         site: str | None = None,
         grid: int = 8,
+        positive: Names | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
         **options: Unpack[TableOptions],
     ) -> list[Explanation]:
-        """For each row of `predict`, the influence of its fields and image regions."""
+        """For each row of `predict`, the influence of its fields and image regions.
+
+        In the pictures, red speaks for the `positive` classes; by default, for disease.
+        """
         need_one_process()
         model = self._ready(precision, batch_size)
         listed = list_inputs(
@@ -357,11 +390,14 @@ class _Explaining(_Answering):
         )
         with nullcontext() if out is None else locked(out):
             referee = Referee(model, loader_for(model, None), site).announce()
+            disease_of(referee, positive)  # refuses a wrong name before the work
             table, found = referee.predict(listed), []
             with progress(len(table), "explaining") as bar:
                 for row in table.index:
                     found.append(
-                        explain_case(referee, listed.iloc[row], table.iloc[row], grid)
+                        explain_case(
+                            referee, listed.iloc[row], table.iloc[row], grid, positive
+                        )
                     )
                     bar.update()
             if out is not None:

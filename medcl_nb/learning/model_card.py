@@ -15,7 +15,7 @@ from ..base.errors import InputError, listing
 from ..base.files import PathLike, write_text
 from .manifest import Manifest, manifest_of
 from .model import Model, loader_for
-from .prediction import _used
+from .prediction import settings_in_use
 from .referee import Referee
 from ..scoring.reports.pages import render
 from ..scoring.results import Results
@@ -56,7 +56,7 @@ def write_card(model: Model, out: PathLike, results: Results | None = None) -> N
         synthetic=synthetic or (results is not None and results.synthetic),
         manifest=manifest,
         method=model.method,
-        settings={name: settings[name] for name in _used(model, settings)},
+        settings={name: settings[name] for name in settings_in_use(model, settings)},
         stale=[
             one.site
             for one in model.calibrations
