@@ -83,4 +83,4 @@ def runs_of(groups: Tensor) -> tuple[Tensor, ...]:
     names, sizes = groups.unique_consecutive(return_counts=True)
     if len(names) > len(names.unique()):
         raise ValueError("A group's rows must follow one another.")
-    return torch.arange(len(groups), device=groups.device).split(sizes.tolist())
+    return tuple(torch.arange(len(groups), device=groups.device).split(sizes.tolist()))
