@@ -33,6 +33,8 @@ def _require_own(manifest: Manifest, results: Results) -> None:
     ours["method"], theirs["method"] = manifest.method, results.method
     learned = {site.name: site.training.get("images") for site in manifest.sites}
     trained = results.info.get("training") or []
+    if results.kind == "federation":  # a centre's model records only its own sites
+        trained = [one for one in trained if one.get("site") in learned]
     ours["learned sites"] = learned
     theirs["learned sites"] = {one.get("site"): one.get("images") for one in trained}
     if differing := [
