@@ -16,6 +16,7 @@ NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ip
 FEW = {
     "scaling": {"centres": "1,2", "methods": "fedavg"},
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
+    "audit": {"repeats": 2, "copies": 3},
     "benchmark": {"methods": "uniprompt,os-prompt"},
     "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
     | {"modalities": "ensemble", "cases": 2, "limit": 8},
@@ -26,6 +27,7 @@ FEW = {
 WRITES = {
     "scaling": {"scaling.csv": 2},
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
+    "audit": {"flips.csv": 2, "copies.csv": 6},
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
     "referral": {"misses.csv": 8, "foreign.csv": 9, "maps.csv": 1},
     "powderless": {"counts.csv": 12, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},

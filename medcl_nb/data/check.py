@@ -15,12 +15,12 @@ from itertools import chain, combinations, islice, product
 from typing import Any, Unpack
 
 import pandas as pd
-from .examination import Examination, decode
 
 from ..base.errors import InputError, counted, listing, printable
 from ..base.keywords import spelled_out
 from .cases import FAULTS
 from .duplicates import check_pictures
+from .examination import Examination, decode
 from .labels import alike, class_key
 from .options import SiteOptions, check_settings
 from .problems import Problem, problem_line
@@ -57,7 +57,9 @@ def _check_unknown_patients(exam: Examination) -> None:
     )
 
 # %% ../../nbs/2_data/15_check.ipynb #65c29434
-def _check_patients(exam: Examination, earlier: dict[str, tuple[str, str]]) -> None:
+def _check_patients(
+    exam: Examination, earlier: dict[str, tuple[str, str]], error: bool
+) -> None:
     """`earlier` holds the split and site of the patients of the sites before."""
     first: dict[str, tuple[str, int]] = {}
     reported = set()
@@ -73,7 +75,7 @@ def _check_patients(exam: Examination, earlier: dict[str, tuple[str, str]]) -> N
                 "patient to one split, or ignore the given split with "
                 '--split-column "".'
             )
-            exam.add("patient-in-two-splits", message, position, error=True)
+            exam.add("patient-in-two-splits", message, position, error)
     if shared := [
         key for key in first if key in earlier and earlier[key][0] != first[key][0]
     ]:
@@ -166,11 +168,13 @@ def _check_training(exam: Examination) -> None:
             )
 
 # %% ../../nbs/2_data/15_check.ipynb #de85254c
-def _examine(sites: Sequence[Site], training: bool) -> list[Examination]:
+def _examine(
+    sites: Sequence[Site], training: bool, conflicts: bool = False
+) -> list[Examination]:
     pictures = decode(sites)
     exams = [Examination(site, pictures) for site in sites]
     del pictures
-    check_pictures(exams)
+    check_pictures(exams, conflicts)
     patients: dict[str, tuple[str, str]] = {}
     classes: dict[str, str] = {}
     for exam in exams:
@@ -178,7 +182,7 @@ def _examine(sites: Sequence[Site], training: bool) -> list[Examination]:
             exam.add("no-cases", "no usable case is left.", error=True)
             continue
         _check_unknown_patients(exam)
-        _check_patients(exam, patients)
+        _check_patients(exam, patients, error=not conflicts)
         _check_patient_ids(exam)
         _check_names(exam, classes)
         if not exam.record.rule.folds and (parts := missing_parts(exam.given)):
@@ -279,9 +283,14 @@ def _announce(exam: Examination) -> None:
         )
 
 # %% ../../nbs/2_data/15_check.ipynb #f21b49c1
-def checked(sites: Sequence[Site], *, training: bool = True) -> list[Site]:
-    """The sites, ready for use, or an `InputError` that lists their errors."""
-    exams = _examine(sites, training)
+def checked(
+    sites: Sequence[Site], *, training: bool = True, conflicts: bool = False
+) -> list[Site]:
+    """The sites, ready for use, or an `InputError` that lists their errors.
+
+    `conflicts` lets a picture have two labels, and it or a patient two splits.
+    """
+    exams = _examine(sites, training, conflicts)
     for exam in exams:
         _announce(exam)
     errors = [
@@ -297,17 +306,7 @@ def checked(sites: Sequence[Site], *, training: bool = True) -> list[Site]:
             lines[-1] += " --skip-bad leaves bad rows out."
         raise InputError("\n".join(lines))
     return [
-        replace(
-            exam.site,
-            cases=exam.cases.reset_index(drop=True),
-            fields=exam.site.fields.loc[exam.cases.index].reset_index(drop=True),
-            _record=replace(
-                exam.record,
-                faults=(),
-                given=tuple(exam.given) if exam.record.given else (),
-            ),
-        )
-        for exam in exams
+        replace(exam.site, _record=exam.record).cleared(exam.cases) for exam in exams
     ]
 
 

@@ -13,7 +13,6 @@ from itertools import compress
 from typing import NamedTuple
 
 from .examination import Examination
-
 from .labels import class_key
 from .sites import split_keys, with_splits
 from .splits import Twin, allowed_splits, settle
@@ -92,12 +91,12 @@ def _conflicts(
                 yield copy, "duplicate-in-two-splits", message
 
 # %% ../../nbs/2_data/14_duplicates.ipynb #ee9c453b
-def check_pictures(exams: Sequence[Examination]) -> None:
+def check_pictures(exams: Sequence[Examination], conflicts: bool = False) -> None:
     """Report pictures that occur twice, and put their copies in one split."""
     pictures = _copies(exams)
     for skipping in (True, False):
         faults: dict[Examination, list[tuple[int, str, str]]] = {}
-        for copy, kind, message in _conflicts(pictures, exams):
+        for copy, kind, message in () if conflicts else _conflicts(pictures, exams):
             if skipping == copy.exam.record.skip_bad:
                 faults.setdefault(copy.exam, []).append((copy.position, kind, message))
         for exam, found in faults.items():

@@ -22,7 +22,7 @@ class Picture(NamedTuple):
 
     digest: str = ""
     fault: str = ""
-    guessed_bits: int = 0
+    guessed_bits: float = 0
     notes: Sequence[str] = ()
 
 
@@ -55,7 +55,7 @@ class Examination:
     """One site's remaining cases, and the problems found so far."""
 
     def __init__(self, site: Site, pictures: Mapping[str, Picture]) -> None:
-        self.site, self.record, self.cases = site, site._record, site.cases
+        self.site, self.record, self.cases = site, site.record, site.cases
         self.problems = list(self.record.problems)
         self.file = str(self.cases["file"].iloc[0]) if len(self.cases) else site.name
         faults = list(self.record.faults)
@@ -112,8 +112,8 @@ def _check_depths(exam: Examination, pictures: Sequence[Picture]) -> None:
     bits = [picture.guessed_bits for picture in pictures]
     if len(depths := set(bits) - {0}) > 1:
         message = (
-            f"by its brightest pixel this grey image is taken as {min(depths)}-bit, "
-            f"and others as {max(depths)}-bit, so it is brightened more. If they come "
+            f"by its brightest pixel this grey image is taken as {min(depths):g}-bit, "
+            f"and others as {max(depths):g}-bit, so it is brightened more. If they come "
             "from one sensor, save them all in 8 bits."
         )
         exam.add("mixed-depths", message, exam.cases.index[bits.index(min(depths))])
