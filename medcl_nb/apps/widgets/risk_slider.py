@@ -67,10 +67,11 @@ def _asked(
     results: Results, positive: Names | None, per: Per | None
 ) -> tuple[Question | None, pd.DataFrame]:
     """The question, if there is one, and the test predictions with its scores."""
-    rows, own = results.scores.final, results.screened and results.screened.question
+    rows = results.scores.final
+    own = results.screened.question if results.screened else None
     if positive is None:
         require(bool(own) or per is None, "per", per, "given with `positive`")
-        return own and replace(own, per=per or own.per), rows
+        return (replace(own, per=per or own.per) if own else None), rows
     classes = [name for name in results.classes if f"p_{name}" in rows]
     question = question_of(classes, positive, per or (own.per if own else "image"))
     scores = screening_scores(rows, question.positive)
