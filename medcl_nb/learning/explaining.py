@@ -69,7 +69,7 @@ def _logits(
     empty = ~pictured & np.array([not known for known in fields])
     logits[empty] = np.where(np.isfinite(logits[empty]), 0, -np.inf)
     calibration = referee.calibration
-    return logits / (calibration.rule.temperature if calibration else 1)
+    return np.asarray(logits / (calibration.rule.temperature if calibration else 1))
 
 # %% ../../nbs/7_learning/16_explaining.ipynb #c29537c8
 def predictor(referee: Referee, groups: Sequence[Sequence[str]] = ()) -> Predict:

@@ -29,7 +29,7 @@ class Evidence:
     fields: "pd.Series[float]"  # by name
 
 
-def _factor(log_odds: float, _: int | None = None) -> str:
+def _factor(log_odds: float, _: float | None = None) -> str:
     sign, power = "×" if log_odds > 0 else "÷", abs(log_odds) / np.log(10)
     if power > 4:
         return f"{sign}$10^{{{power:.0f}}}$"
@@ -38,7 +38,7 @@ def _factor(log_odds: float, _: int | None = None) -> str:
 
 
 def _reach(values: "Floats | pd.Series[float]") -> float:
-    return float(max(np.log(2), abs(values).max()))
+    return float(max(np.log(2), np.abs(np.asarray(values)).max()))
 
 # %% ../../../nbs/3_scoring/reports/19_influence_plot.ipynb #dc58681a
 @dataclass(frozen=True, eq=False)
