@@ -174,7 +174,8 @@ def _facts(model: Model, sites: Sequence[Site]) -> dict[str, Any]:
         "device": device.type,
         "bf16": uses_bf16(recipe.settings.precision, device),
         "sites": [site.name for site in sites],
-        "synthetic": any(site.synthetic for site in [*sites, *model.sites]),
+        "synthetic": any(site.synthetic for site in sites)
+        or any(site.synthetic for site in model.sites),
         "training": training,
         "gmacs": training[-1]["gmacs"],
         "inference_gmacs": training[-1]["inference_gmacs"],

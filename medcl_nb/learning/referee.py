@@ -180,7 +180,7 @@ def _judge(
     _warn_of_strangers(
         model,
         unlike[answered & (basis != "text only")],
-        calibration and calibration.site,
+        site if calibration else None,
     )
     faults = strangeness(model, cases, seen, site)
     doubts, gaps = [], []

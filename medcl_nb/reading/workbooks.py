@@ -144,6 +144,8 @@ def _ods_text(cell: ElementTree.Element) -> str:
     text = as_text("\n".join(lines))
     if text.startswith("#"):  # an error, such as #N/A
         return text
+    if text in ("TRUE", "FALSE") and cell.get(_OFFICE + "value"):
+        return text.title()
     if number := cell.get(_OFFICE + "value"):
         value = as_text(float(number))
         return text if text.lstrip("0") == value.lstrip("0") and text else value
