@@ -197,6 +197,18 @@ def _explain(given: _Given) -> int:
     page = Path(given["out"], "explanations.html")
     return _tally([one.answer for one in found], page, "explained")
 
+# %% ../../nbs/9_apps/04_cli.ipynb #32818b00
+def _embed(given: _Given) -> int:
+    found = _load(given).embed(given.pop("input"), **given)
+    (images, width), read = found.features.shape, (found.status == "ok").sum()
+    say(f"{given['out']}: {width} features for each of {read} of {images} images.")
+    return 3 if read < images else 0
+
+
+def _audit(given: _Given) -> None:
+    _load(given).audit(given.pop("site"), **given)
+    say(f"Report: {Path(given['out']) / 'audit.html'}")
+
 # %% ../../nbs/9_apps/04_cli.ipynb #4cd592f4
 def _experiment(given: _Given) -> None:
     from medcl_nb.apps.experiments import list_experiments
@@ -238,6 +250,8 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "calibrate": _calibrate,
     "predict": _predict,
     "explain": _explain,
+    "embed": _embed,
+    "audit": _audit,
     "rollback": _remove_site,
     "forget": _remove_site,
     "export": _export,

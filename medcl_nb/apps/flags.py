@@ -204,6 +204,22 @@ _COMMANDS |= {
     ),
 }
 
+# %% ../../nbs/9_apps/03_flags.ipynb #bdd779b4
+_COMMANDS |= {
+    "embed": (
+        "Write each image's frozen features.",
+        "model input+",
+        {"out": _flag("the arrays to write", required=True, metavar="FILE.npz")}
+        | _PREDICTING
+        | TABLE,
+    ),
+    "audit": (
+        "Find likely label errors and near-duplicates.",
+        "model site+",
+        _OUT | _PREDICTING | SITE,
+    ),
+}
+
 # %% ../../nbs/9_apps/03_flags.ipynb #91f14b8d
 _COMMANDS |= {
     "card": (

@@ -112,8 +112,8 @@ def _check_depths(exam: Examination, pictures: Sequence[Picture]) -> None:
     bits = [picture.guessed_bits for picture in pictures]
     if len(depths := set(bits) - {0}) > 1:
         message = (
-            f"by its brightest pixel this grey image is taken as {min(depths):g}-bit, "
-            f"and others as {max(depths):g}-bit, so it is brightened more. If they come "
-            "from one sensor, save them all in 8 bits."
+            "by its brightest pixel this grey image is taken as "
+            f"{min(depths):g}-bit, and others as {max(depths):g}-bit, so it is "
+            "brightened more. If they come from one sensor, save them all in 8 bits."
         )
         exam.add("mixed-depths", message, exam.cases.index[bits.index(min(depths))])
