@@ -29,7 +29,7 @@ WRITES = {
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
     "audit": {"flips.csv": 2, "copies.csv": 6},
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
-    "referral": {"misses.csv": 8, "foreign.csv": 9, "maps.csv": 1},
+    "referral": {"misses.csv": 8, "foreign.csv": 9, "quality.csv": 20, "maps.csv": 1},
     "powderless": {"counts.csv": 12, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
     "screening": {"joins.csv": 6, "screening.csv": 2, "abstentions.csv": 6}
     | {"promises.csv": 12},
