@@ -38,7 +38,7 @@ def _factor(log_odds: float, _: float | None = None) -> str:
 
 
 def _reach(values: "Floats | pd.Series[float]") -> float:
-    return float(max(np.log(2), np.abs(np.asarray(values)).max()))
+    return float(max(np.log(1.5), np.abs(np.asarray(values)).max()))
 
 # %% ../../../nbs/3_scoring/reports/19_influence_plot.ipynb #dc58681a
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ def _draw_map(axes: Axes, original: Original, values: Floats, palette: str) -> N
         values,
         palette,
         colors.CenteredNorm(0, reach),
-        alpha=0.6 * abs(values) / reach,
+        alpha=0.65 * np.sqrt(abs(values) / reach),
         extent=(left, right, bottom, top),
     )
     outline = Rectangle((left, top), right - left, bottom - top, fill=False)
