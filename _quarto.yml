@@ -5,6 +5,7 @@ format:
     theme: cosmo
     toc: true
     css: styles.css
+    grid: {body-width: 900px}
     html-math-method: mathml  # formulas work offline
 filters: [colab.lua]
 website:
