@@ -40,7 +40,8 @@ from ...learning.phases import Lesson, prepare, train_epoch
 from ...learning.prediction import predict_inputs
 from ...methods.contract import Fit
 from ...methods.registry import make_recipe
-from ...models.backbone import Backbone, has_native_bf16
+from ...models.backbone import Backbone
+from ...models.encoder import has_native_bf16
 from ...reading.images import read_image
 from ...scoring.compute import count_gmacs, plain_products
 
