@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
+
 import medcl_nb
 
 ROOT = Path(__file__).parent.parent
@@ -111,3 +113,21 @@ def test_guides_and_experiments_begin_by_installing_in_colab():
             cells = json.loads(notebook.read_text("utf-8"))["cells"]
             first = next(cell for cell in cells if cell["cell_type"] == "code")
             assert "%pip install" in "".join(first["source"]), notebook
+
+
+def test_the_readme_s_figures_are_those_of_the_score_files():
+    readme, scores = (
+        (ROOT / "README.md").read_text("utf-8"),
+        ROOT / "nbs/results/scores",
+    )
+    folds = pd.read_csv(scores / "ridge-default.csv").query("tested == 'five folds'")
+    skin, fundus = (folds.set_index("benchmark").loc[one] for one in ("skin", "fundus"))
+    rows = {"Final accuracy": "faa", "Macro F1": "faf", "Majority guess": "majority"}
+    for title, name in rows.items():
+        assert f"| {title} | {skin[name]:.3f} | {fundus[name]:.3f} |" in readme
+    site = pd.read_csv(scores / "screening-scores.csv", index_col="site").loc[
+        "deepdrid"
+    ]
+    for name in "sensitivity", "specificity":
+        assert f"a {name} of {site[name]:.2f}" in readme
+    assert len(re.findall(r"\b0\.\d{2,3}\b", readme)) == 8  # and no others

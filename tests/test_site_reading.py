@@ -22,7 +22,9 @@ def pictures(folder, names):
     random = np.random.default_rng(list(folder.name.encode()))
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(0, 255, (8, 8, 3), np.uint8)).save(folder / name)
+        Image.fromarray(random.integers(0, 255, (8, 8, 3), np.uint8)).save(
+            folder / name
+        )
 
 
 def listed(folder, names, table="labels.csv", **columns):
@@ -61,7 +63,9 @@ def test_files_of_one_name_are_spread_wherever_the_site_lies(tmp_path):
     assert splits(shutil.copytree(site, tmp_path / "far/away")) == spread
     for row in range(0, 60, 6):
         assert splits(site, where=f"row={row}").items() <= spread.items()
-    assert len({splits(site, split_rule=1)[name] for name in names[:1] + names[-3:]}) == 1
+    assert (
+        len({splits(site, split_rule=1)[name] for name in names[:1] + names[-3:]}) == 1
+    )
     assert check(site)[0]["splits"] == pd.Series(spread).value_counts().to_dict()
 
 
