@@ -1641,6 +1641,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'medcl_nb/learning/calibrating.py'),
                                                'medcl_nb.learning.calibrating._screening': ( '7_learning/calibrating.html#_screening',
                                                                                              'medcl_nb/learning/calibrating.py'),
+                                               'medcl_nb.learning.calibrating._share': ( '7_learning/calibrating.html#_share',
+                                                                                         'medcl_nb/learning/calibrating.py'),
                                                'medcl_nb.learning.calibrating._unseen': ( '7_learning/calibrating.html#_unseen',
                                                                                           'medcl_nb/learning/calibrating.py'),
                                                'medcl_nb.learning.calibrating.calibrate_site': ( '7_learning/calibrating.html#calibrate_site',

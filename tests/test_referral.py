@@ -76,8 +76,9 @@ def test_calibrations_are_kept_per_site_and_go_stale(medcl, model, hospitals, pr
     a, b, c = hospitals
     image = a / "images/case-0-0000.png"
     tested = len(Learner.load(model).evaluate(a).predictions)
+    learned = len(pd.read_csv(a / "labels.csv")) - tested
     said = medcl("calibrate", model, a, "--risk", "0.01")
-    assert f"on {tested} images" in said.out and "Too few patients" in said.out
+    assert f"on {learned} images" in said.out and "Too few patients" in said.out
     medcl("calibrate", model, b, "--risk", "0.3")
     assert f"those of {b.name}" in predict(model, image)[1]
     own, _ = predict(model, image, "--site", a.name)

@@ -131,7 +131,7 @@ def test_a_federated_model_screens_too(clinics, sites, backbone, tmp_path):
         ("--sensitivity 90", "such as 0.9"),
         ("--sensitivity 0.99", "needs 99 positive patients"),
         ("--risk malignant=2", "such as 0.1"),
-        ("--risk often", "must be a number"),
+        ("--risk often", "such as 0.1, not 'often'"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(medcl, model, clinics, flags, cause):

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
-from .centre_folder import open_as_begun
 
 from ..base.cache import Cache, open_cache
 from ..base.errors import InputError, log
@@ -22,6 +21,7 @@ from ..base.settings import convert, require
 from ..data.options import SiteOptions
 from ..data.sites import Site, as_list
 from .centre import Centre
+from .centre_folder import open_as_begun
 from .contract import Federated
 from .coordinator import Coordinator, Standing, federated_start
 from ..learning.admission import admit

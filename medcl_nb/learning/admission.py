@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.errors import InputError, listing, log
-from ..data.check import checked
 from ..data.fields import warn_of_giveaways
 from ..data.labels import alike, class_key
 from ..data.options import SiteOptions

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Risk', 'Names', 'question_of', 'require_patients', 'calibrate_site']
 
-# %% ../../nbs/7_learning/14_calibrating.ipynb #a7f0f38c
+# %% ../../nbs/7_learning/14_calibrating.ipynb #081ad923
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -78,21 +79,21 @@ def require_patients(site: Site, per: Per) -> None:
             "--per patient needs one. See --patient-column and --patient-pattern."
         )
 
-# %% ../../nbs/7_learning/14_calibrating.ipynb #7fd9e367
+# %% ../../nbs/7_learning/14_calibrating.ipynb #c8c073bc
+def _share(typed: Any) -> float:
+    with suppress(ValueError):
+        typed = float(typed) if isinstance(typed, str) else typed
+    check_risk(typed)
+    return float(typed)
+
+
 def _risks(classes: Sequence[str], risk: Risk) -> tuple[float, ...]:
-    if isinstance(risk, str):
-        risk = parse_label_map(risk) if "=" in risk else convert("risk", risk, float)
-    if isinstance(risk, Mapping):
-        named = {
-            _class_named(name, classes): convert("risk", risk[name], float)
-            for name in risk
-        }
-        risks = tuple(named.get(name, 0.1) for name in classes)
-    else:
-        risks = (risk,) * len(classes)
-    for one in risks:
-        check_risk(one)
-    return risks
+    if isinstance(risk, str) and "=" in risk:
+        risk = parse_label_map(risk)
+    if not isinstance(risk, Mapping):
+        return (_share(risk),) * len(classes)
+    named = {_class_named(name, classes): _share(risk[name]) for name in risk}
+    return tuple(named.get(name, 0.1) for name in classes)
 
 # %% ../../nbs/7_learning/14_calibrating.ipynb #560e4ec7
 def _unseen(model: Model, site: Site) -> tuple[str, pd.DataFrame]:

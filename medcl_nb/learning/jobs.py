@@ -9,11 +9,10 @@ __all__ = ['model_job', 'sites_job', 'fields_job', 'run_job', 'as_begun']
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .manifest import ENCODERS, manifest_of
-
 from ..base.errors import log
 from ..data.fields import with_fields
 from ..data.sites import Site
+from .manifest import ENCODERS, manifest_of
 from .model import Model, fingerprint, start_model
 
 # %% ../../nbs/7_learning/10_jobs.ipynb #c9f85c98

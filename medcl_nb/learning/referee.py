@@ -160,6 +160,7 @@ def _notice(chosen: Calibration | None, staleness: str, site: str | None) -> str
     parts = [
         f"Referring at risk {chosen.rule.risk:g}, as calibrated for patients "
         f"like those of {chosen.site}.",
+        "Some classes have a lower risk." if chosen.rule.risks else "",
         chosen.gaps(),
         str(chosen.point or ""),
     ]

@@ -91,7 +91,7 @@ def _why_not(name: str, cause: Exception, flag: str, needs: str) -> str:
         )
     if "cannot be loaded with `safetensors`" in reason:
         return (
-            f"{name} offers no model.safetensors. Weights in .bin files are pickles, "
+            f"{name} offers no model.safetensors. Weights in .bin files can hold code, "
             "which medcl does not read. If you trust them, load the model with "
             f"transformers, call save_pretrained('weights') and pass `{flag} weights`."
         )

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from .screening import Screening
 
 from ..base.errors import InputError, choices
 from medcl_nb.base.files import (
@@ -31,6 +30,7 @@ from .intervals import Bootstrap, Estimate
 from .metrics import Floats, cara, known_mean
 from .reports.pages import percent, render
 from .scores import Scores, checked, lowest
+from .screening import Screening
 from .tasks import task_table
 
 if TYPE_CHECKING:

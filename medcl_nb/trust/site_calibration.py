@@ -7,7 +7,7 @@ __all__ = ['Calibration']
 
 # %% ../../nbs/5_trust/04_site_calibration.ipynb #510f0f06
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
 import torch
-from ..divergence import divergence
 from torch import Tensor
 from torch.nn.functional import linear
 
@@ -23,6 +22,7 @@ from medcl_nb.federated.contract import (
     prefixed,
     under,
 )
+from ..divergence import divergence
 from .fedavg import AveragingSettings, FedAvg
 from ...models.backbone import Backbone
 

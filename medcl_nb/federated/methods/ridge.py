@@ -17,7 +17,7 @@ from ...data.batches import Batch
 from ...data.fields import Fields, field_features
 from ...data.labels import class_key
 from ..contract import CLOSING, Federated, Hub, Tensors, Update
-from ...methods.contract import Method, Stage
+from ...methods.contract import Method
 from ...methods.ridge import Ridge
 from ...models.backbone import Backbone
 

@@ -12,14 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from medcl_nb.federated.centre_folder import (
-    RESTORE,
-    begun_sites,
-    has_closed,
-    open_as_begun,
-    require_same,
-)
-
 from ...base.cache import open_cache
 from ...base.errors import InputError, log
 from ...base.files import PathLike, locked
@@ -27,6 +19,13 @@ from ...base.keywords import spelled_out, take
 from ...data.options import SiteOptions
 from ...data.sites import as_list
 from ..centre import Centre
+from medcl_nb.federated.centre_folder import (
+    RESTORE,
+    begun_sites,
+    has_closed,
+    open_as_begun,
+    require_same,
+)
 from .agreed_settings import agreed, counted_in
 from .invitations import read_invitation
 from ...learning.admission import admit

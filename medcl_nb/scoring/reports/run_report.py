@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from .roc_plot import roc_figure
-from ..screening import Screening
 
 from ..breakdown import referral_counts
 from ..intervals import Estimate, percentile_interval
 from ..metrics import Floats, average_accuracy, cara, known_mean, ratio
 from .pages import render, used_settings
 from .plots import embedded, forgetting_curves
+from .roc_plot import roc_figure
 from .trust_plots import trust_figure
 from ..scores import Panel, Scores
+from ..screening import Screening
 from ..tasks import task_table
 
 # %% ../../../nbs/3_scoring/reports/15_run_report.ipynb #6777eb71
