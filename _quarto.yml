@@ -28,7 +28,7 @@ website:
           - 8_federated/03_task_correlation_aggregation.ipynb
           - 5_trust/02_multimodal_ensemble.ipynb
           - 5_trust/01_eue_and_sgld.ipynb
-          - 5_trust/07_causal_explanations.ipynb
+          - 5_trust/08_causal_explanations.ipynb
           - 8_federated/methods/11_powderless.ipynb
           - 6_methods/03_ridge.ipynb
           - 5_trust/03_referral.ipynb
