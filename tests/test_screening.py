@@ -107,6 +107,7 @@ def test_calibration_leaves_the_test_split_for_testing(medcl, model, clinics, tm
     assert "old-clinic" in (tmp_path / "card.html").read_text("utf-8")
     assert (out / "missed.html").exists()
     assert "cannot test it" not in said.err
+    assert "Screening at old-clinic: sensitivity" in said.out
     saved = json.loads((tmp_path / "scores/results.json").read_text())
     assert saved["question"]["per"] == "patient"
     assert {"auroc", "sensitivity", "specificity", "ppv", "npv", "intervals"} <= set(

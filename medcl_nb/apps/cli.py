@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from medcl_nb.learning.learner import Learner
     from medcl_nb.scoring.results import Results
 
-# %% ../../nbs/9_apps/04_cli.ipynb #f623ab32
+# %% ../../nbs/9_apps/04_cli.ipynb #030a042a
 _Given = dict[str, Any]
+_SCREENING = "sensitivity", "specificity", "auroc"
 
 
 def _take(given: _Given, names: Iterable[str]) -> _Given:
@@ -58,6 +59,12 @@ def _site_summary(results: "Results") -> None:
             f"{name} {value:.3f}" for name, value in scores.items() if value is not None
         )
     )
+    for site, found in (results.screening or {}).items():
+        known = [name for name in _SCREENING if found[name] is not None]
+        say(
+            f"Screening at {site}: "
+            + ", ".join(f"{name} {found[name]:.3f}" for name in known)
+        )
 
 
 def _summary(results: "Results", out: str) -> None:
