@@ -340,6 +340,8 @@ def open_model(
             _fill(saved, previous, manifest.previous_files, private)
         return replace(model, previous=previous)
 
+    if manifest.method not in BUILT_IN:  # nothing says that it can predict without
+        model = complete(model)
     return model, complete
 
 

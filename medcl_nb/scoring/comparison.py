@@ -231,7 +231,8 @@ class Comparison:
         self.differences = pd.DataFrame(differences, columns=_DIFFERENCE_COLUMNS)
         if not any(run.results.grades for run in runs):
             for table in self.table, self.differences:
-                table.drop(columns=table.filter(like="kappa").columns, inplace=True)
+                for name in table.filter(like="kappa"):
+                    del table[name]
 
     def plot(self) -> "Figure":
         """Final accuracy against the compute of one run."""
