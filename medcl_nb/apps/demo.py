@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['default_folder', 'demo']
 
-# %% ../../nbs/9_apps/01_demo.ipynb #c0dfb9e7
+# %% ../../nbs/9_apps/01_demo.ipynb #bfda8d1d
 import base64
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL import Image, ImageFilter
 
 from ..base.cache import open_cache
 from ..base.errors import InputError, log
@@ -62,6 +63,9 @@ def _forgetting(runs: Sequence[Run]) -> pd.DataFrame:
 def _cases(learner: Learner, out: Path) -> tuple[pd.DataFrame, list[Explanation]]:
     site = write_phantom_sites(out / "new-patients", images=16, seed=1)[0]
     images = sorted((site / "images").glob("*.png"))
+    with Image.open(images[-1]) as sharp:
+        blurred = sharp.filter(ImageFilter.GaussianBlur(4))
+    blurred.save(images[-1])
     answers = learner.predict(images)
     referred, answered = answers[answers["refer"]], answers[~answers["refer"]]
     doubtful = (referred["p_malignant"] - 0.5).abs().nsmallest(1)
@@ -155,6 +159,7 @@ def demo(
     if federated:
         return _federation(folder, method or "powderless", **settings)
     if method is None:
-        return _tour(folder, _shortened(settings))
+        narrow: dict[str, Any] = {} if settings.get("profile") else {"width": 768}
+        return _tour(folder, narrow | _shortened(settings))
     learner = Learner(method, **_shortened(settings))
     return learner.run(_draw_sites(folder), folder, test_share=_TEST_SHARE)
