@@ -120,7 +120,7 @@ def test_the_readme_s_figures_are_those_of_the_score_files():
         (ROOT / "README.md").read_text("utf-8"),
         ROOT / "nbs/results/scores",
     )
-    folds = pd.read_csv(scores / "ridge-default.csv").query("tested == 'five folds'")
+    folds = pd.read_csv(scores / "ridge-default.csv")
     skin, fundus = (folds.set_index("benchmark").loc[one] for one in ("skin", "fundus"))
     rows = {"Final accuracy": "faa", "Macro F1": "faf", "Majority guess": "majority"}
     for title, name in rows.items():
