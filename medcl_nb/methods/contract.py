@@ -9,14 +9,14 @@ __all__ = ['KEEPS_IMAGES', 'Stage', 'Fit', 'Sweep', 'Method', 'task_columns', 'l
 # %% ../../nbs/6_methods/01_contract.ipynb #3079fe8c
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, cast
+from typing import Self, cast
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Loader
-from ..data.targets import Classes, Target
+from .traits import Traits
 from ..models.backbone import Backbone
 from ..models.encoder import Encoder
 from ..models.text import TextEncoder
@@ -53,38 +53,7 @@ class Sweep:
     """Go over the validation cases instead. Without any, the totals are empty."""
 
 # %% ../../nbs/6_methods/01_contract.ipynb #897f8422
-class _Traits:
-    private: ClassVar[tuple[str, ...]] = ()
-    """Attributes that only further learning needs. An exported model omits them."""
-    keeps_images: ClassVar[bool] = False
-    """A method that stores images must say so, and keep them among `private`."""
-    note: str = ""
-    """Anything that a reader of this method's results must know."""
-    use_images: bool = True
-    """False for a method that reads the clinical fields alone."""
-    text_columns: tuple[str, ...] = ()
-    """The clinical fields that `logits` finds in a batch."""
-    unknown: bool = False
-    """Whether there is one more logit, last, for none of the classes."""
-    opens_blocks: ClassVar[bool] = True
-    """False for a method that needs only features, and so takes any `Encoder`."""
-    per_site: ClassVar[bool] = False
-    """Whether each site has a head of its own, which `Batch.task` picks."""
-    targets: ClassVar[tuple[type[Target], ...]] = (Classes,)
-    """The kinds of target that it can learn."""
-    target: Target = Classes()
-    """The one that the user chose. It is set before the first `grow`."""
-    learns_validation: bool = False
-    """True for a method that holds nothing out: validation cases join the training."""
-    leaves_out: ClassVar[bool] = False
-    """Whether it has `left_out`."""
-    family: ClassVar[str] = ""
-    """A name under which `settings.ini` holds defaults for several methods."""
-    implied: ClassVar[Mapping[str, Any]] = {}
-    """For a setting that older saved models lack, the value that they behaved by."""
-
-# %% ../../nbs/6_methods/01_contract.ipynb #14a851ad
-class Method(_Traits, nn.Module):
+class Method(Traits, nn.Module):
     """The base class of continual learning methods."""
 
     def __init__(self, backbone: Encoder) -> None:
@@ -121,10 +90,6 @@ class Method(_Traits, nn.Module):
     def embedding(self, images: Tensor) -> Tensor:
         """The frozen features that `medcl embed` writes and `medcl audit` compares."""
         return self.appearance(images)
-
-    def doubt_limit(self, task: int) -> float | None:
-        """The p(unknown) from which a case is referred, if any."""
-        return None
 
     def refusal(self) -> str:
         """Why this model cannot learn a site by itself, if it cannot."""
