@@ -10,17 +10,20 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..base.errors import InputError
 from ..base.files import read_json, write_json
-from ..data.batches import Preprocessing
-from .model import LearnedSite, Model, fingerprint, stages_of
+from ..data.preprocessing import Preprocessing
+from .knowledge import LearnedSite, classes_learned, fingerprint
 from ..trust.site_calibration import Calibration
 from ..trust.unusual_fields import FieldProfile
+
+if TYPE_CHECKING:  # a manifest opens without torch
+    from medcl_nb.learning.model import Model
 
 # %% ../../nbs/7_learning/03_manifest.ipynb #74cf1957
 FORMAT = 2
@@ -75,7 +78,7 @@ class Manifest(_Record):
 # %% ../../nbs/7_learning/03_manifest.ipynb #18e0749c
 def _disagreements(manifest: Manifest) -> Iterator[str]:
     steps, names = manifest.preprocessing, [site.name for site in manifest.sites]
-    learned = stages_of(manifest.sites)[-1].classes if manifest.sites else ()
+    learned = classes_learned(manifest.sites)
     counts = [count for site in manifest.sites for count in site.counts.values()]
     calibrated = {name for one in manifest.calibrations for name in one.classes}
     for holds, fault in [
@@ -98,7 +101,7 @@ def _disagreements(manifest: Manifest) -> Iterator[str]:
             yield fault
 
 # %% ../../nbs/7_learning/03_manifest.ipynb #385ccb61
-def manifest_of(model: Model) -> Manifest:
+def manifest_of(model: "Model") -> Manifest:
     """The manifest of `model`, before its files are written."""
     recipe, backbone, text = (
         model.recipe,
