@@ -7,9 +7,12 @@ __all__ = ['cache_key', 'Cache', 'open_cache']
 
 # %% ../../nbs/0_base/05_cache.ipynb #66d6cb6b
 import hashlib
+import json
 import sqlite3
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import compress
 from pathlib import Path
 
 from filelock import FileLock
@@ -44,18 +47,18 @@ def _connect(folder: PathLike | None) -> sqlite3.Connection:
         store.execute("PRAGMA journal_mode = WAL")  # this step ignores the timeout
     store.execute("PRAGMA synchronous = NORMAL")
     store.execute("CREATE TABLE IF NOT EXISTS items (key PRIMARY KEY, value)")
+    store.execute("CREATE TABLE IF NOT EXISTS owners (key PRIMARY KEY, picture)")
     return store
 
 # %% ../../nbs/0_base/05_cache.ipynb #56c4603b
-class Cache:
-    """A bounded store of bytes that threads can share."""
-
+class _Store:
     def __init__(
         self, folder: PathLike | None, gigabytes: float, lasts: bool = True
     ) -> None:
         self.folder = folder
         self.lasts = lasts  # whether a later run may read it
         self._lock = threading.Lock()
+        self._pictures: dict[int, str] = {}
         try:
             self._store = _connect(folder)
             [(used,)] = self._store.execute("SELECT total(length(value)) FROM items")
@@ -73,8 +76,8 @@ class Cache:
             ).fetchone()
         return None if row is None else bytes(row[0])
 
-    def put(self, key: bytes, value: bytes) -> None:
-        """Keep `value`, if there is room."""
+    def put(self, key: bytes, value: bytes, picture: str = "") -> None:
+        """Keep `value`, if there is room. `picture` is the digest of its source."""
         with self._lock:
             if len(value) > self._room:
                 return
@@ -83,6 +86,10 @@ class Cache:
                     "INSERT OR IGNORE INTO items VALUES (?, ?)", (key, value)
                 )
                 self._room -= added.rowcount * len(value)
+                if picture:
+                    self._store.execute(
+                        "INSERT OR IGNORE INTO owners VALUES (?, ?)", (key, picture)
+                    )
             except sqlite3.OperationalError as error:
                 self._room = 0
                 log.warning(f"The cache takes no more ({error}). Results are the same.")
@@ -90,6 +97,37 @@ class Cache:
     def close(self) -> None:
         """Release the store; a temporary one is gone."""
         self._store.close()
+
+# %% ../../nbs/0_base/05_cache.ipynb #95c27f79
+class Cache(_Store):
+    """A bounded store of bytes that threads can share."""
+
+    def claim(self, content: bytes, picture: str) -> None:
+        """Note that `content` was made from the picture with this digest."""
+        self._pictures[hash(content)] = picture
+
+    def picture_of(self, content: bytes) -> str:
+        """The digest under which `content` was claimed, if it was."""
+        return self._pictures.get(hash(content), "")
+
+    def purge(self, leaving: Callable[[list[str]], Iterable[bool]]) -> None:
+        """Erase the entries of the pictures that are `leaving`, and of unknown ones."""
+        run = self._store.execute
+        try:
+            with self._lock:
+                known = [row[0] for row in run("SELECT DISTINCT picture FROM owners")]
+                gone = json.dumps(list(compress(known, leaving(known))))
+                listed = "SELECT value FROM json_each(?)"
+                run(f"DELETE FROM owners WHERE picture IN ({listed})", [gone])
+                run("DELETE FROM items WHERE key NOT IN (SELECT key FROM owners)")
+                run("VACUUM")
+                if run("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    raise sqlite3.OperationalError("another command is reading it")
+        except sqlite3.Error as error:
+            raise InputError(
+                f"{self.folder}: cannot purge the cache ({error}). The model is "
+                "unchanged. Delete the cache's folder, and run the command again."
+            ) from error
 
 # %% ../../nbs/0_base/05_cache.ipynb #0aa405cc
 def open_cache(

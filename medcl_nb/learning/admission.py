@@ -9,13 +9,13 @@ __all__ = ['open_for', 'admit']
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ..base.errors import InputError, listing, log
+from ..base.errors import InputError, counted, listing, log
 from ..data.fields import warn_of_giveaways
 from ..data.labels import alike, class_key
 from ..data.options import SiteOptions
 from ..data.sites import Site, SiteLike, as_list, open_sites
 from .knowledge import readings
-from .model import Model, pictures_digest
+from .model import Model, learned_at, pictures_digest, same_sites
 
 # %% ../../nbs/7_learning/08_admission.ipynb #16f495c8
 def _inherited_labels(model: Model, site: Site) -> dict[str, str]:
@@ -56,7 +56,8 @@ def _refuse_repeat(
     model: Model, site: Site, seen: Mapping[str, str], again: bool
 ) -> None:
     digest = pictures_digest(site.cases)
-    twin = next((name for name in seen if seen[name] == digest), None)
+    twins = [name for name in seen if seen[name] == digest]
+    twin = next(iter([*twins, *same_sites(model, site.cases)]), None)
     if twin is not None and model.method.refusal():
         raise InputError(f"{site.name} has the same images as {twin}. Give one.")
     if twin is not None and not again:
@@ -67,8 +68,16 @@ def _refuse_repeat(
     if site.name in seen and not again:
         raise InputError(
             f"The model has already learned a site named {site.name}. If this is "
-            "another, give it a --name. If it has grown, forget or roll back the "
-            "old one first. To learn it on top, pass --again."
+            "another, give it a --name. If it has changed, pass --replace. If these "
+            "are only its new cases, use --add-to. To learn it on top, pass --again."
+        )
+    taught = learned_at(model, site.cases)
+    for name, count in taught[(taught != "") & (not again)].value_counts().items():
+        site.tell(
+            f"{site.name}: the model has already learned {counted(count, 'image')} of "
+            f"its {len(taught):,}, as {name}. They will count twice, or flatter a "
+            f"test. If this is {name} grown, it needs --name '{name}' --replace; "
+            "`medcl rollback` undoes this lesson."
         )
 
 # %% ../../nbs/7_learning/08_admission.ipynb #b92d150c
@@ -87,7 +96,7 @@ def _refuse_strange_classes(
                 f"'{label}={near}', or keep both with --new-class '{label}'."
             )
     strange = accepted.isdisjoint(map(class_key, site.classes))
-    if known and strange and not model.method.per_site:
+    if known and strange and not (model.method.per_site or model.method.refusal()):
         raise InputError(
             f"{site.cases['file'].iloc[0]} has the classes {listing(site.classes)}, "
             f"and the model has {listing(sorted(set(known)))}. Choose the column with "

@@ -29,6 +29,7 @@ from medcl_nb.base.files import (
     write_json,
     write_text,
 )
+from .ledger import Ledger
 from medcl_nb.learning.manifest import (
     MODEL_FILE,
     Manifest,
@@ -90,13 +91,14 @@ def _write_values(folder: Path, model: Model, weights: str) -> dict[str, str]:
     }
 
 
-def _write_profiles(folder: Path, model: Model) -> str | None:
+def _write_by_site(folder: Path, stem: str, records: Mapping[str, Any]) -> str | None:
+    """Write each site's dataclass of arrays."""
     tensors = {
         f"{site}/{part}": torch.from_numpy(value)
-        for site, profile in model.feature_profiles.items()
-        for part, value in asdict(profile).items()
+        for site, record in records.items()
+        for part, value in asdict(record).items()
     }
-    return _write_file(folder, "looks", tensors) if tensors else None
+    return _write_file(folder, stem, tensors) if tensors else None
 
 # %% ../../nbs/7_learning/04_folder.ipynb #bb9d0fcd
 def _notes() -> Path:
@@ -185,10 +187,12 @@ def save_model(folder: Path, model: Model) -> None:
     manifest = manifest_of(model)
     with _saving(folder):
         files: dict[str, Any] = {"files": _write_values(folder, model, "weights")}
-        files["looks"] = _write_profiles(folder, model)
+        files["looks"] = _write_by_site(folder, "looks", model.feature_profiles)
         if model.exported:
             manifest = _without_paths(manifest)
-        elif model.previous:
+        else:
+            files["ledgers"] = _write_by_site(folder, "private/cases", model.ledgers)
+        if model.previous and not model.exported:
             files["previous_files"] = _write_values(
                 folder, model.previous, "private/weights"
             )
@@ -199,7 +203,7 @@ def save_calibrations(folder: Path, model: Model) -> None:
     """Give the saved model the calibrations and feature profiles of `model`."""
     manifest = read_manifest(folder)
     with _saving(folder):
-        looks = _write_profiles(folder, model)
+        looks = _write_by_site(folder, "looks", model.feature_profiles)
         changes = {"calibrations": model.calibrations, "looks": looks}
         write_manifest(folder, manifest.model_copy(update=changes))
 
@@ -300,13 +304,12 @@ def _fill(
         raise damaged(saved.folder, f"files: none holds the value {min(lacking)}")
 
 
-def _feature_profiles(saved: _Snapshot) -> dict[str, FeatureProfile]:
-    file = saved.manifest.looks
+def _by_site(saved: _Snapshot, file: str | None, kind: type[Any]) -> dict[str, Any]:
     parts: dict[str, dict[str, Any]] = {}
     for key, value in (saved.tensors(file) if file else {}).items():
         site, _, part = key.rpartition("/")
         parts.setdefault(site, {})[part] = value.numpy()
-    return {site: FeatureProfile(**parts[site]) for site in sorted(parts)}
+    return {site: kind(**parts[site]) for site in sorted(parts)}
 
 # %% ../../nbs/7_learning/04_folder.ipynb #2dce64b7
 def open_model(
@@ -323,14 +326,19 @@ def open_model(
     model = replace(
         build(recipe, backbone, manifest.sites),
         exported=manifest.exported or (len(manifest.files) > 1 and not has_private),
-        feature_profiles=_feature_profiles(saved),
+        feature_profiles=_by_site(saved, manifest.looks, FeatureProfile),
         field_profiles=manifest.field_profiles,
         calibrations=manifest.calibrations,
+        history=manifest.history,
     )
     _require_same_weights(saved, model)
     _fill(saved, model, manifest.files, private=False)
+    with suppress(InputError):  # they warn an evaluation, which can do without
+        model = replace(model, ledgers=_by_site(saved, manifest.ledgers, Ledger))
 
     def complete(model: Model) -> Model:
+        if has_private:
+            model = replace(model, ledgers=_by_site(saved, manifest.ledgers, Ledger))
         if not model.exported:
             _fill(saved, model, manifest.files, private=True)
         if not (manifest.previous_files and has_private):

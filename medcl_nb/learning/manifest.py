@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ..base.errors import InputError
 from ..base.files import read_json, write_json
 from ..data.preprocessing import Preprocessing
+from .history import Change
 from .knowledge import LearnedSite, classes_learned, fingerprint
 from ..trust.site_calibration import Calibration
 from ..trust.unusual_fields import FieldProfile
@@ -28,7 +29,7 @@ if TYPE_CHECKING:  # a manifest opens without torch
 # %% ../../nbs/7_learning/03_manifest.ipynb #74cf1957
 FORMAT = 2
 ENCODERS = ("backbone", "text_backbone")
-MODEL_FILE = r"^(private/)?(weights|state|looks)-([0-9a-f]{24})\.safetensors$"
+MODEL_FILE = r"^(private/)?(weights|state|looks|cases)-([0-9a-f]{24})\.safetensors$"
 _File = Annotated[str, Field(pattern=MODEL_FILE)]
 
 
@@ -60,10 +61,12 @@ class Manifest(_Record):
     sites: tuple[LearnedSite, ...]
     field_profiles: dict[str, FieldProfile] = {}
     calibrations: tuple[Calibration, ...] = ()
+    history: tuple[Change, ...] = ()
     exported: bool
     files: dict[str, _File]  # by the prefix of their values' names
     previous_files: dict[str, _File] | None
     looks: _File | None = None  # the feature profiles
+    ledgers: _File | None = None
 
     def encoders(self) -> dict[str, Weights]:
         """The encoders that the model has, by the name of their setting."""
@@ -73,7 +76,7 @@ class Manifest(_Record):
     def file_names(self) -> set[str]:
         """Every file that the model needs."""
         names = [*self.files.values(), *(self.previous_files or {}).values()]
-        return {name for name in [*names, self.looks] if name}
+        return {name for name in [*names, self.looks, self.ledgers] if name}
 
 # %% ../../nbs/7_learning/03_manifest.ipynb #18e0749c
 def _disagreements(manifest: Manifest) -> Iterator[str]:
@@ -124,6 +127,7 @@ def manifest_of(model: "Model") -> Manifest:
         "sites": model.sites,
         "field_profiles": dict(model.field_profiles),
         "calibrations": model.calibrations,
+        "history": () if model.exported else model.history,
         "exported": model.exported,
         "files": {},
         "previous_files": None,
