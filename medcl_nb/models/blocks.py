@@ -6,7 +6,6 @@
 __all__ = ['Block']
 
 # %% ../../nbs/4_models/01_blocks.ipynb #ee89e22f
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,85 +14,25 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 # %% ../../nbs/4_models/01_blocks.ipynb #4d3d8e36
-def _pack(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
-    return packed
-
-
-def _multiply(
-    inputs: Tensor, packed: Tensor, bias: Tensor | None, gelu: bool = False
-) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(
-        inputs, packed, bias, "gelu" if gelu else "none", [], "none"
-    )
-    return product
-
-
-@functools.cache
-def _packing_works() -> bool:
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return False  # measured on x86 alone
-    weight = torch.arange(12.0).reshape(4, 3)
-    try:
-        return torch.equal(_multiply(weight, _pack(weight), None), weight @ weight.T)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-
-
-class _PackedProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, layer: "_Linear") -> Tensor:
-        context.layer = layer
-        return _multiply(inputs, layer.prepared("forward", _pack), layer.bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        packed = context.layer.prepared("backward", lambda weight: _pack(weight.T))
-        return _multiply(gradient.contiguous(), packed, None), None
-
-# %% ../../nbs/4_models/01_blocks.ipynb #a06c53e6
 class _Linear(nn.Module):
-    """A linear layer that prepares its weight once, while `frozen`."""
+    """A linear layer that converts its weight to bf16 once, while `frozen`."""
 
     def __init__(self, stock: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = stock.weight, stock.bias
         self.frozen = True
-        self._prepared: dict[str, Tensor] = {}
-
-    def prepared(self, purpose: str, prepare: Callable[[Tensor], Tensor]) -> Tensor:
-        if purpose not in self._prepared:
-            self._prepared[purpose] = prepare(self.weight.detach())
-        return self._prepared[purpose]
-
-    def packs(self, inputs: Tensor) -> bool:
-        """Whether oneDNN multiplies these inputs."""
-        plain = inputs.device.type != "cpu" or inputs.dtype != torch.float32
-        plain |= torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled
-        return self.frozen and not plain and _packing_works()
-
-    def activated(
-        self, inputs: Tensor, activation: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        """The layer and its activation: one kernel, for a GELU without gradient."""
-        gelu = type(activation).__name__ == "GELUActivation"
-        if gelu and not inputs.requires_grad and self.packs(inputs):
-            return _multiply(inputs, self.prepared("forward", _pack), self.bias, True)
-        return activation(self(inputs))
+        self._halves: dict[torch.device, Tensor] = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        device = inputs.device.type
-        if self.frozen and torch.is_autocast_enabled(device):
-            half = self.prepared(f"bf16 on {inputs.device}", Tensor.bfloat16)
-            return linear(inputs, half, self.bias)
-        if self.packs(inputs):
-            product: Tensor = _PackedProduct.apply(inputs, self)  # type: ignore[no-untyped-call]
-            return product
-        return linear(inputs, self.weight, self.bias)
+        if not (self.frozen and torch.is_autocast_enabled(inputs.device.type)):
+            return linear(inputs, self.weight, self.bias)
+        if inputs.device not in self._halves:
+            self._halves[inputs.device] = self.weight.detach().bfloat16()
+        return linear(inputs, self._halves[inputs.device], self.bias)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy exists to be trained, so it takes nothing prepared along."""
-        return {**self.__dict__, "frozen": False, "_prepared": {}}
+        """A copy exists to be trained, so it takes nothing converted along."""
+        return {**self.__dict__, "frozen": False, "_halves": {}}
 
 # %% ../../nbs/4_models/01_blocks.ipynb #eeb074cd
 class Block(nn.Module):
@@ -137,7 +76,7 @@ class Block(nn.Module):
         if only is not None:
             tokens, normed = tokens[:, only, None], normed[:, only, None]
         queries, keys, values = (
-            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            part.view(*part.shape[:2], self.heads, -1).transpose(1, 2)
             for part in (self.query(normed), keys, values)
         )
         attended = _attend(queries, keys, values, self.causal)
@@ -145,7 +84,7 @@ class Block(nn.Module):
             tokens, self.merge(attended.transpose(1, 2).flatten(2)), self.scale1
         )
         normed = self.norm2(tokens)
-        hidden = self.widen.activated(normed, self.activation)
+        hidden = self.activation(self.widen(normed))
         if self.gate is not None:
             hidden = hidden * self.gate(normed)
         output = _add(tokens, self.narrow(hidden), self.scale2)
