@@ -56,6 +56,12 @@ class Embedding(NamedTuple):
     image: NDArray[np.str_]  # as `predict` names it
     status: NDArray[np.str_]  # ok, or why the image was not read
 
+    def __repr__(self) -> str:
+        images, width = self.features.shape
+        unread = int((self.status != "ok").sum())
+        tail = f", {unread} of them not read" if unread else ""
+        return f"<Embedding: {width} features of {counted(images, 'image')}{tail}>"
+
 # %% ../../nbs/7_learning/17_embedding.ipynb #b6e12a88
 def _is_embedding(path: Path) -> bool:
     try:
