@@ -91,10 +91,10 @@ def test_pooled_reordered_and_forgetful_ridge_agree(
         for site in order:
             medcl("learn", tmp_path / name, site, "--method", "ridge", *tiny)
     assert "p_other" in predicted(tmp_path / "cab")
-    assert len(list(tmp_path.glob("cab/private/*"))) == 3
+    assert len(list(tmp_path.glob("cab/private/state*"))) == 3
     medcl("forget", tmp_path / "cab", c.name)
-    assert len(list(tmp_path.glob("cab/private/*"))) == 2
-    assert c.name not in (tmp_path / "cab/model.json").read_text()
+    assert len(list(tmp_path.glob("cab/private/state*"))) == 2
+    assert c.name not in Learner.load(tmp_path / "cab").sites
     expected = predicted(tmp_path / "pooled")
     for name in ("ba", "cab"):  # fp32 features can differ in the last bit by batch
         pd.testing.assert_frame_equal(

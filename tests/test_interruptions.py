@@ -41,7 +41,7 @@ def test_the_advice_after_ctrl_c_never_removes_a_second_site(medcl, model):
         with at_commit(after):
             said = medcl("rollback", model, status=130)
         assert advice in said.err and len(manifest(model)["sites"]) == left
-        assert len(list(model.glob("private/*"))) == left
+        assert len(list(model.glob("private/state*"))) == left
 
 
 def test_the_sums_that_a_killed_forget_leaves_go_at_the_next_command(medcl, model):
