@@ -40,11 +40,19 @@ class LearnedSite:
     valid_images: int = 0
     training: dict[str, Any] = field(default_factory=dict)  # epochs, losses, compute
     reading: dict[str, Any] = field(default_factory=dict)  # its columns and split rule
+    borrowed: tuple[str, ...] = ()  # classes that only other centres have
+    epsilon: float | None = None  # what its patients have spent, if it is private
+
+    @property
+    def images(self) -> int:
+        """How many training images it gave."""
+        return sum(self.counts.values())
 
 # %% ../../nbs/7_learning/00_knowledge.ipynb #1b9eea73
 def classes_learned(sites: Sequence[LearnedSite]) -> tuple[str, ...]:
     """The classes of `sites`. Those that arrive together are sorted by name."""
-    return tuple(dict.fromkeys(name for site in sites for name in sorted(site.counts)))
+    named = (sorted({*site.counts, *site.borrowed}) for site in sites)
+    return tuple(dict.fromkeys(name for names in named for name in names))
 
 # %% ../../nbs/7_learning/00_knowledge.ipynb #e98e4551
 class Knowledge:

@@ -109,7 +109,8 @@ class _Cached(nn.Module):
         if new := [number for number, row in enumerate(rows) if not row]:
             for number, row in zip(new, compute(new).float().cpu(), strict=True):
                 rows[number] = row.numpy().tobytes()
-                self._cache.put(keys[number], rows[number])
+                picture = self._cache.picture_of(contents[number])
+                self._cache.put(keys[number], rows[number], picture)
         joined = torch.frombuffer(bytearray().join(rows), dtype=torch.float32)
         return joined.view(len(contents), -1).to(self.device)
 
