@@ -7,7 +7,7 @@ __all__ = ['TextTower', 'Backbone', 'open_encoder']
 
 # %% ../../nbs/4_models/04_backbone.ipynb #6717c6dc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -122,14 +122,30 @@ class _Steps(_Opened):
         return output
 
 # %% ../../nbs/4_models/04_backbone.ipynb #4c3c7809
+def _thinned(tokens: Tensor, side: int) -> Tensor:
+    """`tokens` that end in a square grid, without its odd rows and columns."""
+    kept = torch.arange(-side * side, 0).view(side, side)[::2, ::2].flatten()
+    return torch.cat([tokens[:, : -side * side], tokens[:, kept]], dim=1)
+
+
+def _stand_ins(side: int) -> Tensor:
+    """The thinned token that stands for each patch, counted from the end."""
+    half, halves = (side + 1) // 2, torch.arange(side) // 2
+    return (halves[:, None] * half + halves).flatten() - half * half
+
+# %% ../../nbs/4_models/04_backbone.ipynb #a3ccc0b4
 class Backbone(_Steps):
     """A frozen DINOv2, ViT or CLIP, by hub id or local folder."""
+
+    thin_after: int | None = None  # so many blocks see every patch; None: all
 
     def _after(
         self, images: Tensor, blocks: Sequence[int], only: int | None = None
     ) -> Iterator[Tensor]:
         tokens = self.embed(images)
         for number in range(blocks[-1] + 1):
+            if number == self.thin_after:
+                tokens = _thinned(tokens, math.isqrt(self.patches))
             tokens = self.blocks[number](
                 tokens, only=only if number == blocks[-1] else None
             )
@@ -137,8 +153,21 @@ class Backbone(_Steps):
                 yield tokens
 
     def levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
-        normed = (self.norm(tokens).float() for tokens in self._after(images, blocks))
-        return [Level(tokens[:, 0], tokens[:, -self.patches :]) for tokens in normed]
+        levels = []
+        for number, tokens in zip(blocks, self._after(images, blocks), strict=True):
+            normed = self.norm(tokens).float()
+            patches = normed[:, -self.patches :]
+            if self.thin_after is not None and number >= self.thin_after:
+                patches = normed[:, _stand_ins(math.isqrt(self.patches))]
+            levels.append(Level(normed[:, 0], patches))
+        return levels
+
+    def frozen(
+        self, images: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        if self.thin_after is not None:
+            recipe += f" thinned after {self.thin_after}"
+        return super().frozen(images, recipe, compute)
 
     def pooled(
         self, images: Tensor, blocks: Sequence[int], poolings: Sequence[Pooling]
@@ -171,6 +200,13 @@ def open_encoder(
 ) -> Encoder:
     """The encoder that `settings` name; with `opens_blocks`, always a `Backbone`."""
     name = settings.backbone
+    place = name, settings.pixels, revision, settings.view
     opened = opens_blocks or load_config(name, revision).model_type in _FAMILIES
-    kind = Backbone if opened else StockEncoder
-    return kind(name, settings.pixels, revision, settings.view)
+    if (after := settings.thin_after) is None:
+        return Backbone(*place) if opened else StockEncoder(*place)
+    fitting = "none, except for ridge on a DINOv2, ViT or CLIP"
+    require(opened and not opens_blocks, "thin_after", after, fitting)
+    backbone = Backbone(*place)
+    depth, backbone.thin_after = len(backbone.blocks), after
+    require(0 < after < depth, "thin_after", after, f"1 to {depth - 1}")
+    return backbone
