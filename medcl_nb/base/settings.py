@@ -48,6 +48,7 @@ class Settings:
     view: View
     fields_as_written: bool
     grades: tuple[str, ...] | None
+    thin_after: int | None
 
     def __post_init__(self) -> None:
         for name in ("pixels", "epochs", "patience", "lr", "batch_size", "limit"):
@@ -65,7 +66,12 @@ def require(holds: bool, name: str, value: object, expected: str) -> None:
         raise InputError(f"The setting {name} must be {expected}, not {value!r}.")
 
 # %% ../../nbs/0_base/03_settings.ipynb #fb030b49
-IMPLIED: dict[str, Any] = {"view": "centre", "fields_as_written": True, "grades": None}
+IMPLIED: dict[str, Any] = {
+    "view": "centre",
+    "fields_as_written": True,
+    "grades": None,
+    "thin_after": None,
+}
 
 # %% ../../nbs/0_base/03_settings.ipynb #e5973ece
 _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
