@@ -17,6 +17,7 @@ from PIL import Image, JpegImagePlugin
 
 from ..base.errors import InputError
 from ..base.files import PathLike
+from .memory import in_memory, open_binary
 from medcl_nb.reading.pixels import (
     bit_depth,
     check_size,
@@ -205,7 +206,7 @@ DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 
 def is_dicom(path: Path) -> bool:
     """Whether the file starts as a DICOM file does."""
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         start = file.read(132)
     bare = path.suffix.lower() in DICOM_SUFFIXES and start[:2] in (b"\2\0", b"\10\0")
     return bare or start[128:] == b"DICM"
@@ -214,7 +215,8 @@ def is_dicom(path: Path) -> bool:
 def _header(path: Path) -> Any:
     from pydicom import dcmread, uid
 
-    dataset = dcmread(path, defer_size=2**16, force=True)  # the pixels wait on disk
+    file = open_binary(path) if in_memory(path) else path
+    dataset = dcmread(file, defer_size=2**16, force=True)  # the pixels wait there
     if not any(f"{kind}PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
         raise InputError("this DICOM file holds no picture, or is truncated")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
@@ -260,11 +262,12 @@ def patient_id(path: PathLike) -> str:
     from pydicom import dcmread
 
     try:
-        if not (Path(path).is_file() and is_dicom(Path(path))):
+        if not ((in_memory(path) or Path(path).is_file()) and is_dicom(Path(path))):
             return ""
-        header = dcmread(
-            Path(path), stop_before_pixels=True, force=True, specific_tags=["PatientID"]
-        )
+        with open_binary(path) as file:
+            header = dcmread(
+                file, stop_before_pixels=True, force=True, specific_tags=["PatientID"]
+            )
         patient = str(header.get("PatientID") or "").strip()
     except Exception:  # `read_image` names the damage
         return ""
