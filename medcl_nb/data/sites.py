@@ -19,6 +19,7 @@ from ..base.errors import InputError, choices, listing, log
 from ..base.files import PathLike
 from ..base.keywords import spelled_out
 from .cases import FAULTS, read_cases
+from .datasets import Dataset, is_dataset
 from .labels import class_key, class_names
 from .layouts import paper_grouping
 from .options import SiteOptions, check_settings
@@ -43,6 +44,7 @@ class Record:
     longer_names: tuple[str, ...] = ()  # for a collision
     reading: Mapping[str, Any] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)  # shared by the site's copies
+    held: tuple[object, ...] = field(default=(), repr=False)  # keeps images in memory
 
     def tell(self, message: str) -> None:
         """Warn, unless this was said before."""
@@ -142,6 +144,7 @@ def _read(source: Source) -> "Site":
         allow_one_class=options.get("allow_one_class", False),
         longer_names=tuple(names),
         reading=reading_of(source),
+        held=source.held,
     )
     return Site(
         name=names[0],
@@ -170,8 +173,10 @@ class Site:
 
     @staticmethod
     @spelled_out
-    def open(source: PathLike | pd.DataFrame, **options: Unpack[SiteOptions]) -> "Site":
-        """Open a folder, a label table, a `site.toml` or a DataFrame.
+    def open(
+        source: PathLike | pd.DataFrame | Dataset, **options: Unpack[SiteOptions]
+    ) -> "Site":
+        """Open a folder, a label table, a `site.toml`, a DataFrame or a dataset.
 
         A keyword wins over the same key of `site.toml`, unless it is None.
         """
@@ -297,12 +302,14 @@ class Site:
         return f"{len(self.cases)} {'synthetic images' if self.synthetic else 'images'}"
 
 # %% ../../nbs/2_data/12_sites.ipynb #c5b5fbbb
-SiteLike = Site | PathLike | pd.DataFrame
+SiteLike = Site | PathLike | pd.DataFrame | Dataset
 
 
 def as_list(sources: SiteLike | Iterable[SiteLike]) -> list[SiteLike]:
     """One source or several, as a list."""
-    if isinstance(sources, Site | str | os.PathLike | pd.DataFrame):
+    if isinstance(sources, Site | str | os.PathLike | pd.DataFrame) or is_dataset(
+        sources
+    ):
         return [sources]
     return list(sources)
 
