@@ -102,7 +102,11 @@ class Loader:
 
         rows = range(len(cases)) if order is None else order
         for done in stream(load, rows, size, failures):
-            yield self._batch(cases.iloc[list(done)], done)
+            batch = self._batch(cases.iloc[list(done)], done)
+            if self.cache and self.cache.folder and digests is not None and not augment:
+                for row, image in zip(done, batch.images.cpu(), strict=True):
+                    self.cache.claim(image.numpy().tobytes(), digests[row])
+            yield batch
 
 # %% ../../nbs/2_data/21_batches.ipynb #7a84a5ae
 def select(cases: pd.DataFrame, split: str, limit: int | None = None) -> pd.DataFrame:

@@ -106,7 +106,7 @@ def read_case(
     key = cache_key("image", digest, repr((preprocessing, crop)))
     if (kept := cache.get(key)) is None:
         kept = read_case(path, preprocessing, crop).tobytes()
-        cache.put(key, kept)
+        cache.put(key, kept, digest)
     return np.frombuffer(kept, np.uint8).reshape(shape)
 
 # %% ../../nbs/2_data/19_preprocessing.ipynb #15a6c0f2
