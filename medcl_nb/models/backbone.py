@@ -152,7 +152,7 @@ class Backbone(_Steps):
             if number in blocks:
                 yield tokens
 
-    def levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
+    def _levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
         levels = []
         for number, tokens in zip(blocks, self._after(images, blocks), strict=True):
             normed = self.norm(tokens).float()

@@ -9,10 +9,10 @@ __all__ = ['Pooling', 'Level', 'has_native_bf16', 'uses_bf16', 'Encoder', 'secon
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 import psutil
 import torch
@@ -114,8 +114,36 @@ class _Cached(nn.Module):
         joined = torch.frombuffer(bytearray().join(rows), dtype=torch.float32)
         return joined.view(len(contents), -1).to(self.device)
 
+# %% ../../nbs/4_models/03_encoder.ipynb #9164cac2
+_Found = TypeVar("_Found")
+
+
+class _Shared(_Cached):
+    _passes: dict[Hashable, tuple[Tensor, Any]] | None = None
+
+    @contextmanager
+    def sharing(self) -> Iterator[None]:
+        """Keep every frozen pass until the block ends, which must change no image."""
+        before, self._passes = self._passes, {}
+        try:
+            yield
+        finally:
+            self._passes = before
+
+    def _once(self, images: Tensor, recipe: str, work: Callable[[], _Found]) -> _Found:
+        if self._passes is None:
+            return work()
+        key = recipe, images.data_ptr(), *map(int, images.shape), *images.stride()
+        if key not in self._passes:
+            self._passes[key] = (
+                images,
+                work(),
+            )  # held, so that the address is not reused
+        found: _Found = self._passes[key][1]
+        return found
+
 # %% ../../nbs/4_models/03_encoder.ipynb #e9ea5811
-class _Frozen(_Cached):
+class _Frozen(_Shared):
     widths: list[int]  # of each block's features
     image_bytes: int  # the memory that one image takes on its way through
     _patch_share = 1.0
@@ -133,12 +161,16 @@ class _Frozen(_Cached):
 
         @torch.no_grad()
         def in_parts(new: Tensor) -> Tensor:
-            return torch.cat([compute(part) for part in new.split(most)]).float()
+            parts = new.split(most) if len(new) > most else [new]  # traced for any size
+            return torch.cat([compute(part) for part in parts]).float()
 
-        if self._cache is None:
-            return in_parts(images)
-        contents = [image.numpy().tobytes() for image in images.cpu()]
-        return self.remembered(contents, recipe, lambda new: in_parts(images[new]))
+        def work() -> Tensor:
+            if self._cache is None:
+                return in_parts(images)
+            contents = [image.numpy().tobytes() for image in images.cpu()]
+            return self.remembered(contents, recipe, lambda new: in_parts(images[new]))
+
+        return self._once(images, recipe, work)
 
     @contextmanager
     def running(
@@ -187,6 +219,10 @@ class Encoder(_Frozen):
 
     def levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
         """What it holds after each of `blocks`, which count up from 0."""
+        recipe = f"levels {list(blocks)}"
+        return self._once(images, recipe, lambda: self._levels(images, blocks))
+
+    def _levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
         raise NotImplementedError
 
     def pooled(
@@ -268,6 +304,6 @@ class StockEncoder(Encoder):
             last = Level(own.float().reshape(last.cls.shape), last.patches)
         return [*(_level(state, self._registers, False) for state in inner), last]
 
-    def levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
+    def _levels(self, images: Tensor, blocks: Sequence[int]) -> list[Level]:
         every = self._every_level(images)
         return [every[block] for block in blocks]
