@@ -23,6 +23,7 @@ from .problems import Problem, warning
 from .roles import Roles, find_roles, image_ids, patients_by_pattern
 from .sources import Listing, Source
 from .splits import path_key, patient_folder, shared_names, split_key
+from .targets import target_asked
 from ..reading.dicom import patient_id
 from ..reading.tables import Table, read_tables
 
@@ -307,8 +308,12 @@ def read_cases(
         cases = _complete(folder_cases(source, labelled, problems))
         fields = pd.DataFrame(index=cases.index)
     if labelled:
-        _check_labels(cases, source, {} if source.listings else folder_doubts(cases))
-        problems += _suspects(cases, source)
+        if (target := target_asked(source)).exclusive:
+            causes = {} if source.listings else folder_doubts(cases)
+            _check_labels(cases, source, causes)
+            problems += _suspects(cases, source)
+        elif len(cases):
+            cases, fields = target.read(cases, fields, source, problems)
         if source.options.get("split_column") == "":
             cases["given"] = ""
         _find_patients(cases, source, problems)

@@ -82,7 +82,7 @@ def doubts(labels: Collection[str]) -> dict[str, str]:
         elif _several(label, keys):
             causes[label] = (
                 f"the label {label!r} holds several findings, and an image can have "
-                "only one class."
+                "only one class. To learn each finding, give the cell's --separator."
             )
     return causes
 

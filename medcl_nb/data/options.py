@@ -43,6 +43,12 @@ def _word(key: str, value: Any) -> str:
     return _text(key, value)
 
 
+def _mark(key: str, value: Any) -> str:
+    if not _expect(key, value, str, "text in quotes"):
+        raise InputError(f"{key} must not be empty.")
+    return _text(key, value) or " "
+
+
 def _flag(key: str, value: Any) -> bool:
     return bool(_expect(key, value, bool, "true or false"))
 
@@ -180,6 +186,16 @@ class SiteOptions(TableOptions, total=False):
         _by(_commas),
         Help("columns of zeros and ones, each named after its class", "A,B"),
     ]
+    findings: Annotated[
+        str | Sequence[str] | None,
+        _by(_commas),
+        Help("several findings per image: a column of 0 and 1 for each", "A,B"),
+    ]
+    separator: Annotated[
+        str | None,
+        _by(_mark),
+        Help("several findings per image: what parts them in the label's cell", "'|'"),
+    ]
     empty_label: Annotated[_Word, Help("the class of rows without a label", "CLASS")]
     split_column: Annotated[
         _Column, Help("the column that says train, valid or test", "NAME")
@@ -244,7 +260,12 @@ def read_toml(path: str) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
 
 
-_RIVALS = [{"label_column", "one_hot"}, {"patient_column", "patient_pattern"}]
+_RIVALS = [
+    {"label_column", "one_hot"},
+    {"findings", "one_hot"},
+    {"separator", "one_hot"},
+    {"patient_column", "patient_pattern"},
+]
 
 
 def layered(*layers: Checked) -> dict[str, Any]:

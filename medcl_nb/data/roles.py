@@ -18,6 +18,7 @@ from . import columns
 from .image_finder import image_stem
 from .options import Checked, check_settings, layered
 from .sources import Listing, Source
+from .targets import target_asked
 from ..reading.tables import Table
 
 # %% ../../nbs/2_data/09_roles.ipynb #d2cf740d
@@ -67,6 +68,8 @@ def find_roles(listed: Listing, source: Source, labelled: bool = True) -> Roles:
     if "split_column" not in options and not listed.split:
         split = columns.split_column(table)
     found: list[str] = []
+    if not target_asked(source).has_label_column(source):
+        return Roles(images, [[] for _ in images], False, patient, split)
     if not labels:
         alone = len(source.listings) == 1
         labels = found = columns.label_columns(table, [*images, patient, split], alone)
@@ -99,12 +102,13 @@ def patients_by_pattern(images: Iterable[str], pattern: str) -> list[str]:
 # %% ../../nbs/2_data/09_roles.ipynb #ebd7265c
 _OF_TABLES = ["image_column", "label_column", "one_hot", "patient_column"]
 _COLUMNS = [*_OF_TABLES, "split_column"]  # an empty one also sets split folders aside
+_KEPT = [*_COLUMNS, "patient_pattern", "empty_label"]
+_RECALLED = [*_KEPT, "split_seed", "test_share", "split_rule"]
 
 
 def reading_of(source: Source) -> dict[str, Any]:
     """The options about columns that should hold for later sites too, as JSON."""
-    keys = [*_COLUMNS, "patient_pattern", "empty_label"]
-    reading = {key: source.given[key] for key in keys if key in source.given}
+    reading = {key: source.given[key] for key in _KEPT if key in source.given}
     if source.listings and (found := find_roles(source.listings[0], source).found):
         reading["one_hot" if len(found) > 1 else "label_column"] = found
     return {
@@ -152,7 +156,7 @@ def recalled(
     source: Source, reading: Mapping[str, Any], name: str, quiet: bool = False
 ) -> Source:
     """`source` with those options of `reading` that it leaves open and that fit."""
-    remembered = check_settings(reading)
+    remembered = check_settings({key: reading.get(key) for key in _RECALLED})
     fitting = {}
     for key, value in layered(remembered, source.given).items():
         if key in source.given or (key in _OF_TABLES and not source.listings):

@@ -9,7 +9,7 @@ __all__ = ['SiteLike', 'Readings', 'Record', 'split_keys', 'with_splits', 'Site'
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Unpack
 
@@ -20,13 +20,21 @@ from ..base.files import PathLike
 from ..base.keywords import spelled_out
 from .cases import FAULTS, read_cases
 from .datasets import Dataset, is_dataset
-from .labels import class_key, class_names
+from .labels import class_key
 from .layouts import paper_grouping
-from .options import SiteOptions, check_settings
+from .options import SiteOptions, check_settings, layered
 from .problems import Problem, warning
 from .roles import reading_of, recalled
 from .sources import Source, find_source
 from .splits import SPLITS, SplitRule, Twin, assign, split_key
+from medcl_nb.data.targets import (
+    TARGETS,
+    Classes,
+    Target,
+    target_asked,
+    target_named,
+)
+from ..reading.cells import name_key
 
 # %% ../../nbs/2_data/12_sites.ipynb #4df1037b
 @dataclass(frozen=True)
@@ -43,6 +51,7 @@ class Record:
     allow_one_class: bool = False
     longer_names: tuple[str, ...] = ()  # for a collision
     reading: Mapping[str, Any] = field(default_factory=dict)
+    lacking: tuple[str, ...] = ()  # outputs asked for, that no site is known to label
     told: set[str] = field(default_factory=set)  # shared by the site's copies
     held: tuple[object, ...] = field(default=(), repr=False)  # keeps images in memory
 
@@ -76,7 +85,9 @@ def _label_map(
     source: Source, cases: pd.DataFrame, problems: list[Problem]
 ) -> dict[str, str]:
     labels, file = source.options.get("labels", {}), cases["file"].iloc[0]
-    present = sorted(set(cases["label"][cases["bad-label"] == ""]) - {""})
+    present = list(
+        target_asked(source).counts(cases["label"][cases["bad-label"] == ""])
+    )
     if isinstance(labels, str):
         return paper_grouping(source.layout, present, file)
     keys = set(map(class_key, present))
@@ -111,13 +122,22 @@ def _names(source: Source) -> list[str]:
     return [name, stem, f"{stem}-{table.sheet}".rstrip("-"), f"{parent}-{name}"]
 
 # %% ../../nbs/2_data/12_sites.ipynb #8def1a65
+_COLUMNS = ["image", "path", "label", "patient", "split", "file", "row"]
+
+
+def _others(names: Iterable[str], known: Iterable[str]) -> tuple[str, ...]:
+    keys = set(map(name_key, known))
+    return tuple(name for name in names if name_key(name) not in keys)
+
+
 def _read(source: Source) -> "Site":
-    options = source.options
+    options, target = source.options, target_asked(source)
     cases, fields, problems = read_cases(source)
     if cases.empty:
         raise InputError(f"{source.listings[0].table.place}: no row names an image.")
     label_map = _label_map(source, cases, problems)
-    classes = cases["label"].map(class_names(cases["label"].tolist(), label_map))
+    classes = target.renamed(cases["label"], label_map)
+    reading = reading_of(source) | target.remembered(source, cases["label"])
     mapped = (cases["label"] != "") | ("" in label_map)
     cases.loc[mapped, "empty-label"] = ""
     dropped = mapped & (classes == "") & (cases["bad-label"] == "")
@@ -143,19 +163,19 @@ def _read(source: Source) -> "Site":
         skip_bad=options.get("skip_bad", False),
         allow_one_class=options.get("allow_one_class", False),
         longer_names=tuple(names),
-        reading=reading_of(source),
         held=source.held,
+        reading=reading,
+        lacking=_others(target.wanted(options), target.wanted(reading)),
     )
     return Site(
         name=names[0],
-        cases=with_splits(cases, record)[
-            ["image", "path", "label", "patient", "split", "file", "row"]
-        ],
+        cases=with_splits(cases, record)[[*_COLUMNS, *target.case_columns]],
         fields=fields[~dropped].reset_index(drop=True),
         crop=options.get("crop", False),
         synthetic=options.get("synthetic", False),
         labels=label_map,
         _record=record,
+        target=target,
     )
 
 # %% ../../nbs/2_data/12_sites.ipynb #573a6f13
@@ -170,6 +190,7 @@ class Site:
     synthetic: bool = False
     labels: dict[str, str] = field(default_factory=dict)
     _record: Record = field(default_factory=Record)
+    target: Target = Classes()
 
     @staticmethod
     @spelled_out
@@ -244,6 +265,7 @@ class Site:
             "crop": self.crop,
             "synthetic": self.synthetic,
             "labels": self.labels,
+            "target": self.target.name,
             "rule": asdict(self.rule),
             "reading": dict(self._record.reading),
             "keys": dict(self._record.keys),
@@ -258,12 +280,13 @@ class Site:
         rule, told = SplitRule(**saved["rule"]), set(saved["told"])
         record = Record(rule, keys=saved["keys"], reading=saved["reading"], told=told)
         facts = {key: saved[key] for key in ["crop", "synthetic", "labels"]}
+        facts["target"] = target_named(saved["target"])
         return Site(saved["name"], cases, fields, **facts, _record=record)
 
     @property
     def classes(self) -> list[str]:
-        """The names of the classes that have cases, sorted."""
-        return sorted(set(self.cases["label"].unique()) - {""})
+        """The names of the classes that have cases, or of the findings, sorted."""
+        return list(self.target.counts(self.cases["label"].unique()))
 
     def resplit(
         self,
@@ -288,12 +311,13 @@ class Site:
     def __repr__(self) -> str:
         counts = self.cases["split"].value_counts()
         splits = ", ".join(f"{counts.get(split, 0)} {split}" for split in SPLITS)
-        classes = listing(self.classes, 8)
-        return f"<Site {self.name!r}: {self._size} ({splits}); classes {classes}>"
+        named = f"{self.target.name} {listing(self.classes, 8)}"
+        return f"<Site {self.name!r}: {self._size} ({splits}); {named}>"
 
     def _repr_html_(self) -> str:
-        counts = pd.crosstab(self.cases["label"], self.cases["split"])
-        counts = counts.reindex(columns=list(SPLITS), fill_value=0)
+        labels, splits = self.cases["label"], self.cases["split"]
+        found = {split: self.target.counts(labels[splits == split]) for split in SPLITS}
+        counts = pd.DataFrame(found, self.classes, dtype=float).fillna(0).astype(int)
         titled = counts.rename_axis(index=None, columns=f"{self.name}: {self._size}")
         return titled.to_html(escape=True, max_rows=30)
 
@@ -350,7 +374,30 @@ def reading_for(source: Source, like: Readings) -> Mapping[str, Any]:
     return {**latest, "patient_column": latest.get("patient_column") or None}
 
 
+def _with_target(source: Source, like: Readings) -> Source:
+    """`source` with the options that ask for the target of the sites of `like`."""
+    own = next((like[name] for name in _names(source)[::-1] if name in like), {})
+    every = list(like.values())
+    for target in map(target_named, TARGETS):
+        learned = any(key in reading for reading in every for key in target.options)
+        if learned and target_asked(source) in (target, Classes()):
+            options = check_settings(target.recalled(source, own, every))
+            return replace(source, given=layered(options, source.given))
+    return source
+
+
+def _excused(site: Site, sites: Sequence[Site], like: Readings) -> Site:
+    """A site may lack an output that another has."""
+    if not site.record.lacking:
+        return site
+    readings = [*like.values(), *(other.reading for other in sites)]
+    known = [name for reading in readings for name in site.target.wanted(reading)]
+    record = replace(site.record, lacking=_others(site.record.lacking, known))
+    return replace(site, _record=record)
+
+
 def _open_like(source: Source, like: Readings) -> Site:
+    source = _with_target(source, like)
     return _read(recalled(source, reading_for(source, like), _names(source)[0]))
 
 # %% ../../nbs/2_data/12_sites.ipynb #e771230c
@@ -384,4 +431,4 @@ def open_sites(
             raise InputError(
                 f"Two sites are called {name!r}. Give each a name in its site.toml."
             )
-    return sites
+    return [_excused(site, sites, like or {}) for site in sites]

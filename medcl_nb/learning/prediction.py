@@ -19,9 +19,10 @@ from ..base.errors import InputError, choices
 from ..data.batches import Loader
 from ..data.fields import read_fields
 from ..data.sites import Site
+from .answer_sheet import answer_table
 from .manifest import manifest_of
-from .model import Model, forecast, spell_as, split_of
-from .probabilities import answer_table, answers
+from .model import Model, forecast, split_of
+from .probabilities import answers
 from .referee import Referee
 from ..methods.contract import KEEPS_IMAGES
 from ..models.encoder import uses_bf16
@@ -151,6 +152,8 @@ def settings_in_use(model: Model, names: Iterable[str]) -> list[str]:
         unused |= _OF_FITS
     if model.recipe.settings.grades is None:
         unused.add("grades")
+    if model.method.target.exclusive:
+        unused.add("predicts")
     if not model.method.text_columns:
         unused |= {
             "fields_as_written",
@@ -195,19 +198,26 @@ def results_of(
 ) -> Results:
     """`Results` from each stage's predictions, with the facts of the model."""
     table = pd.concat(stages, ignore_index=True).astype({"stage": int})
-    table["label"] = spell_as(model.classes, table["label"])
-    classes = sorted({*model.classes, *table["label"]})
-    columns = [f"p_{name}" for name in classes]
-    table[columns] = table.reindex(columns=columns).astype(float).fillna(0.0)
     target = model.method.target
-    table = table.astype(dict.fromkeys(target.columns, float))
-    columns += target.columns
+    labels = target.spelled(model.classes, table.pop("label"))
+    classes = sorted({*model.classes, *target.counts(labels)})
+    truth = target.truth(labels, classes)
+    columns = [f"p_{name}" for name in classes]
+    numbers = dict.fromkeys(
+        one.format(name) for one in target.columns for name in classes
+    )
+    own = table.reindex(columns=[*columns, *numbers]).replace("", np.nan).astype(float)
+    if target.exclusive:  # a class that the model lacks is ruled out
+        own[columns] = own[columns].fillna(0.0)
+    texts = [name for name in target.texts if name in table]
+    table = table.drop(columns=own.columns, errors="ignore").join([own, truth])
+    columns = [*truth.columns[1:], *own.columns, *texts]
     if model.method.unknown:
         table["p_unknown"] = table["p_unknown"].astype(float)
         columns.append("p_unknown")
     if "refer" in table:
-        truth = table["refer"].astype(str).map({"True": True, "False": False})
-        table["refer"] = truth.astype("boolean")
+        said = table["refer"].astype(str).map({"True": True, "False": False})
+        table["refer"] = said.astype("boolean")
     columns += [
         name
         for name in ("refer", "reason", "screening_score", "decision")

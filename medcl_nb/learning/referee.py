@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from ..base.errors import InputError, choices, listing, log
 from ..data.batches import Loader
+from .answer_sheet import head_notice
 from .feature_profiles import Appearances, poor_images
 from medcl_nb.learning.model import (
     Model,
     weights_digest,
 )
-from .probabilities import answers, head_notice
+from .probabilities import answers
 from ..scoring.decisions import Per, Question, screening_scores
 from ..trust.referral import tempered
 from ..trust.site_calibration import Calibration
@@ -192,6 +193,9 @@ def _judge(
         doubts.append(
             np.where(doubt.fillna(False), "the model takes this case as unknown", "")
         )
+    if "doubt" in table:  # so has the target
+        doubts.append(table.pop("doubt").to_numpy(str))
+        judged[:] = True
     remark = pd.Series("", table.index)
     if calibration:
         uncertain, remark = _apply(model, calibration, table)

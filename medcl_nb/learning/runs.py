@@ -18,6 +18,7 @@ from ..base.errors import InputError, listing, log
 from ..base.files import read_csv, write_csv, write_json
 from ..base.settings import require
 from ..data.sites import Site
+from .answer_sheet import head_notice
 from .calibrating import Names, question_of, require_patients
 from .checkpoint import claimed, unfinished
 from .folder import load_model, save_model
@@ -28,7 +29,6 @@ from medcl_nb.learning.model import (
     loader_for,
     pictures_digest,
     place,
-    spell_as,
     split_digest,
 )
 from medcl_nb.learning.prediction import (
@@ -38,7 +38,6 @@ from medcl_nb.learning.prediction import (
     stage_predictions,
     tested_cases,
 )
-from .probabilities import head_notice
 from medcl_nb.learning.processes import (
     launch,
     locked_by_first,
@@ -217,14 +216,16 @@ def _as_learned(model: Model, site: Site, sites: Sequence[Site]) -> Site:
 
 
 def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
-    labels = set(spell_as(model.classes, site.cases["label"]))
+    target = model.method.target
+    labels = set(target.counts(target.spelled(model.classes, site.cases["label"])))
     if unknown := listing(sorted(labels - set(model.classes))):
         if labels.isdisjoint(model.classes):
             raise InputError(
                 f"{site.name} has the classes {unknown}, and the model has "
                 f"{listing(sorted(model.classes))}. Map them with --labels."
             )
-        yield f"{site.name}: the model lacks {unknown}. Those cases count as wrong."
+        fate = "Those cases count as wrong" if target.exclusive else "They get no score"
+        yield f"{site.name}: the model lacks {unknown}. {fate}."
     if model.method.per_site:
         head = model.sites[model.task_of(site.name)]
         barred = ", ".join(sorted(labels & set(model.classes) - set(head.counts)))

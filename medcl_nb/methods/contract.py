@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import Batch, Loader
+from ..data.targets import Groups
 from .traits import Traits
 from ..models.backbone import Backbone
 from ..models.encoder import Encoder
@@ -30,6 +31,7 @@ class Stage:
     classes: tuple[str, ...]  # all that are known; new ones come last
     counts: tuple[int, ...]  # this site's training images in each class
     valid_images: int = 0
+    groups: Groups = ()  # for outputs of yes or no: those known for the same cases
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,8 @@ KEEPS_IMAGES = (
 def task_columns(stage: Stage) -> list[int]:
     """Where a task's classes, sorted by name, stand among the model's."""
     present = [number for number, count in enumerate(stage.counts) if count]
+    if stage.groups:  # a finding that is always absent is known too
+        present = [stage.classes.index(name) for one in stage.groups for name in one]
     return sorted(present, key=lambda number: stage.classes[number])
 
 

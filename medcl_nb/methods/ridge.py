@@ -6,7 +6,6 @@
 __all__ = ['Ridge']
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #ea3cc7c4
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,63 +17,69 @@ from torch import Tensor, nn
 from ..base.settings import require
 from ..data.batches import Batch
 from ..data.fields import Fields, field_features
+from ..data.findings import Findings
 from ..data.targets import Classes, Grades
 from .contract import Method, Stage, Sweep, task_columns
 from ..models.encoder import Encoder, Pooling
-from medcl_nb.models.least_squares import (
-    Solution,
-    logit_weights,
-    solve_ridge,
+from ..models.fits import ClassFit, YesNoFit, fit_yes_no
+from ..models.least_squares import solve_ridge
+from ..models.left_out import whole_groups
+from ..models.rows import ImageRows, blocks_to_read
+from medcl_nb.models.sums import (
+    Sums,
+    added,
+    cross_name,
+    gram_name,
+    gram_of,
+    groups_in,
+    regrouped,
+    square_of,
+    triangle_of,
 )
-from ..models.left_out import left_out_logits, runs_of, whole_groups
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #0a52c448
-def _blocks_to_read(blocks: Sequence[int] | None, depth: int) -> list[int]:
-    quarters = [math.ceil(depth * quarter / 4) - 1 for quarter in (1, 2, 3, 4)]
-    read = sorted(set(blocks or quarters))
-    require(0 <= read[0] and read[-1] < depth, "blocks", blocks, f"0 to {depth - 1}")
-    return read
-
-# %% ../../nbs/6_methods/03_ridge.ipynb #d64214e2
-def _folded(parts: Sequence[Tensor], width: int | None) -> Tensor:
-    joined = torch.cat(list(parts), dim=1)  # (images, features)
-    if width is None or joined.shape[1] <= width:
-        return joined
-    return nn.functional.adaptive_avg_pool1d(joined, width)
-
-# %% ../../nbs/6_methods/03_ridge.ipynb #be5d7daa
 class _SiteSums(nn.Module):
-    gram: Tensor  # the upper triangle of G
-    cross: Tensor  # B, for this site's own classes in the order of their names
+    gram: Tensor  # the upper triangle of G; one for each group, if there are groups
+    cross: Tensor  # B, for this site's own outputs in the order of their names
 
-    def __init__(self, width: int, stage: Stage) -> None:
+    def __init__(self, width: int, cells: int, stage: Stage) -> None:
         super().__init__()
-        self.columns = task_columns(stage)
+        self.columns, self.groups = task_columns(stage), stage.groups
+        self.names = [stage.classes[column] for column in self.columns]
+        each = [len(self.groups)] if self.groups else []
         # NumPy's zeros take no memory until they are written to.
-        gram = np.zeros(width * (width + 1) // 2)
+        gram = np.zeros([*each, width * (width + 1) // 2])
         self.register_buffer("gram", torch.from_numpy(gram))
-        self.register_buffer("cross", torch.zeros(width, len(self.columns)).double())
+        cross = torch.zeros(width, len(self.names) * cells)
+        self.register_buffer("cross", cross.double())
 
+    def read(self) -> Sums:
+        keys = map(gram_name, self.groups or [()])
+        grams = zip(keys, torch.atleast_2d(self.gram), strict=True)
+        parts = self.cross.unflatten(1, (len(self.names), -1)).squeeze(2).unbind(1)
+        return dict(grams) | dict(zip(map(cross_name, self.names), parts, strict=True))
 
-def _upper(matrix: Tensor) -> Tensor:
-    return torch.ones_like(matrix, dtype=torch.bool).triu()
+    def write(self, sums: Sums) -> None:
+        sums = regrouped(sums, self.groups)
+        for name, place in self.read().items():
+            place[...] = sums.get(name, 0)
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #5621c7e0
 class _Answers(Method):
-    weights: Tensor  # (features + 1, classes)
+    weights: Tensor  # (features + 1, outputs * cells)
     alone: Tensor  # the weights for an image without fields, and for the reverse
     read: list[int]  # the blocks
     pooling: tuple[Pooling, ...]
-    width: int | None
+    whole: ImageRows
+    rows: ImageRows  # the same, unless the target has another unit
     fields: int  # how many of the features are fields
 
     def embedding(self, images: Tensor) -> Tensor:
-        parts = self.backbone.pooled(images, self.read, self.pooling)
-        return _folded(parts, self.width)
+        return self.whole.features(self.backbone, images)
 
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
-        """`(images, features + 1)` in float64; the last is the constant 1."""
-        found = self.embedding(images)
+        """`(rows, features + 1)` in float64; the last is the constant 1."""
+        found = self.rows.features(self.backbone, images)
         if self.fields:
             numbers = field_features(fields or [{}] * len(images), self.text_columns)
             found = torch.cat([found, torch.from_numpy(numbers).to(images.device)], 1)
@@ -88,7 +93,8 @@ class _Answers(Method):
         return parts[list(poolings).index("cls") - len(poolings)]
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.features(images) @ (self.alone[0] if self.fields else self.weights)
+        weights = self.alone[0] if self.fields else self.weights
+        return self.rows.logits(self.features(images) @ weights, images)
 
     def heads_for(self, batch: Batch) -> Tensor:
         """Which weights answer each case: 0 for `weights`, 1 and 2 for `alone`."""
@@ -137,22 +143,17 @@ def _reading(gram: Tensor, rows: list[int], numbers: Tensor, halfway: bool) -> _
     return _Reading(rows, numbers, usual[:, None], numbers[ticks.cpu()].tolist())
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #2117e4ee
-class _Solves(_Answers):
+class _Fits(_Answers):
     balance: float
     discriminant: bool
     halfway: bool
 
-    def solutions(
-        self, triangle: Tensor, cross: Tensor, classes: Sequence[str]
-    ) -> Iterator[tuple[_Reading, Solution]]:
-        """For `weights`, and with fields for both of `alone`."""
-        gram = cross.new_zeros(len(cross), len(cross))
-        gram[_upper(gram)] = triangle
-        gram = gram + gram.triu(1).T
-        shares = (cross[-1] / gram[-1, -1]).cpu().numpy()
-        coding = torch.tensor(self.target.coding(classes, shares)).to(cross)
+    def fits(
+        self, gram: Tensor, cross: Tensor, names: Sequence[str]
+    ) -> Iterator[tuple[_Reading, ClassFit | YesNoFit]]:
+        """For outputs that share `gram`: `weights`, and with fields both of `alone`."""
         first, every = len(gram) - self.fields - 1, list(range(len(gram)))
-        parts = [(every, self.fields)]
+        parts, form = [(every, self.fields)], (self.balance, self.discriminant)
         if self.fields:
             parts += [([*every[:first], -1], 0), (every[first:], self.fields)]
         for rows, fields in parts:
@@ -161,60 +162,135 @@ class _Solves(_Answers):
             reading = _reading(gram, rows, numbers, self.halfway)
             own = reading.shifted(reading.shifted(gram).T).T
             labelled = reading.shifted(cross)
-            yield reading, solve_ridge(own, labelled, fields, coding, reading.ticks)
+            if self.target.exclusive:
+                shares = (cross[-1] / gram[-1, -1]).cpu().numpy()
+                coding = torch.tensor(self.target.coding(names, shares)).to(cross)
+                solution = solve_ridge(own, labelled, fields, coding, reading.ticks)
+                yield reading, ClassFit(solution, *form)
+            else:
+                yield reading, fit_yes_no(own, labelled, *form, fields, reading.ticks)
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #578612e8
+def _by_group(
+    sums: Sums, classes: Sequence[str]
+) -> Iterator[tuple[Sequence[str], list[int], Tensor, Tensor]]:
+    """Each group's names and places, G, and B `(features + 1, outputs, cells)`."""
+    for names in groups_in(sums, classes):
+        gram = square_of(gram_of(sums, names[0]))
+        parts = [sums[cross_name(name)].reshape(len(gram), -1) for name in names]
+        yield names, list(map(classes.index, names)), gram, torch.stack(parts, dim=1)
+
+
+class _Solves(_Fits):
+    def solve_sums(self, sums: Sums, classes: Sequence[str]) -> None:
+        """Set the weights from the pooled sums."""
+        shape = (
+            3 if self.fields else 1,
+            len(self.weights),
+            len(classes),
+            self.rows.cells,
+        )
+        heads = self.weights.new_zeros(shape)
+        for names, places, gram, cross in _by_group(sums, classes):
+            if (own := self.rows.fit(gram, cross)) is not None:
+                heads[0][:, places] = own
+                continue
+            fits = self.fits(gram, cross[:, :, 0], names)
+            for head, (reading, fit) in zip(heads, fits, strict=True):
+                weights = torch.zeros_like(cross[:, :, 0])
+                reading.write(fit.weights(), weights)
+                head[:, places] = weights[:, :, None]
+        self.weights = heads[0].flatten(1).clone()
+        if self.fields:
+            self.alone = heads[1:].flatten(2).clone()
 
     def solve(self, triangle: Tensor, cross: Tensor, classes: Sequence[str]) -> None:
-        """Set the weights from the pooled sums."""
-        heads = []
-        for reading, solution in self.solutions(triangle, cross, classes):
-            heads.append(torch.zeros_like(cross))
-            weights = logit_weights(solution, self.balance, self.discriminant)
-            reading.write(weights, heads[-1])
-        self.weights = heads[0]
-        if self.fields:
-            self.alone = torch.stack(heads[1:])
+        """The same, from the two sums of classes."""
+        parts = dict(zip(map(cross_name, classes), cross.T, strict=True))
+        self.solve_sums({"gram": triangle} | parts, classes)
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #17f757a3
-class _Learns(_Solves):
+_ROWS = {"image": ImageRows}  # by the target's unit
+
+
+class _Sums(_Solves):
     private = ("sites",)
     sites: Any  # each site's sums
     classes: tuple[str, ...]
+    width: int | None
+
+    def choose_rows(self) -> None:
+        """Take the rows that suit the target."""
+        if type(self.rows) is not (kind := _ROWS[self.target.unit]):
+            names, wanted = ",".join(self.text_columns), f"none for {self.target.name}"
+            require(not names, "text_columns", names, wanted)
+            self.rows = kind(self.backbone, self.read, self.pooling, self.width)
+            self.weights = self.weights.new_zeros(self.rows.width + 1, 0)
 
     def grow(self, stage: Stage) -> None:
-        self.classes = stage.classes
-        self.sites.append(_SiteSums(len(self.weights), stage))
-        self.weights = self.weights.new_zeros(len(self.weights), len(stage.classes))
+        self.choose_rows()
+        self.classes, width, cells = stage.classes, len(self.weights), self.rows.cells
+        self.sites.append(_SiteSums(width, cells, stage))
+        self.weights = self.weights.new_zeros(width, len(stage.classes) * cells)
         if self.fields:
             self.register_buffer("alone", torch.stack([self.weights] * 2))
+
+    def sums(self, stage: int) -> Sums:
+        """What one site has left."""
+        sums: Sums = self.sites[stage].read()
+        return sums
+
+    def keep(self, stage: int, sums: Sums) -> None:
+        """Store a site's sums, and solve nothing. A lacking name counts as zero."""
+        self.sites[stage].write(sums)
+
+    def pooled(self) -> Sums:
+        return added(*(site.read() for site in self.sites))
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #1c61a3ad
+class _Learns(_Sums):
+    solves = True  # false: only keep the sums
 
     def phases(self) -> list[Sweep]:
         return [Sweep(self.statistics, self.finish)]
 
-    def statistics(self, batch: Batch) -> dict[str, Tensor]:
+    def labelled_rows(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The rows' features, and their labels `(rows, outputs, cells)`."""
         features = self.features(batch.images, batch.fields)
-        labels = nn.functional.one_hot(batch.labels, self.weights.shape[1]).double()
-        return {"gram": features.T @ features, "cross": features.T @ labels}
+        return features, self.rows.labels(batch, len(self.classes)).to(features)
+
+    def statistics(self, batch: Batch) -> dict[str, Tensor]:
+        features, labels = self.labelled_rows(batch)
+        found = {"cross": features.T @ labels.nan_to_num().flatten(1)}
+        for number, group in enumerate(self.sites[-1].groups):
+            known = features[~labels[:, self.classes.index(group[0]), 0].isnan()]
+            found[f"gram {number}"] = known.T @ known
+        return found if len(found) > 1 else found | {"gram": features.T @ features}
+
+    def named(self, totals: dict[str, Tensor]) -> Sums:
+        """The totals of `statistics` as the sums of the latest site."""
+        site = self.sites[-1]
+        keys = {f"gram {at}": gram_name(group) for at, group in enumerate(site.groups)}
+        sums = {
+            keys.get(key, key): triangle_of(totals[key]) for key in keys or ["gram"]
+        }
+        cross = totals["cross"].unflatten(1, (len(self.classes), -1)).squeeze(2)
+        return sums | {
+            cross_name(self.classes[at]): cross[:, at] for at in site.columns
+        }
 
     def finish(self, totals: dict[str, Tensor]) -> None:
-        site = self.sites[-1]
-        site.gram = totals["gram"][_upper(totals["gram"])]
-        site.cross = totals["cross"][:, site.columns]
+        self.keep(-1, self.named(totals))
         self._solve()
 
     def inherit(self, source: Self, stages: Sequence[int]) -> None:
-        for site, number in zip(self.sites, stages, strict=True):
-            site.load_state_dict(source.sites[number].state_dict())
+        for own, stage in enumerate(stages):
+            self.keep(own, source.sums(stage))
         self._solve()
 
-    def _pooled(self) -> tuple[Tensor, Tensor]:
-        cross = torch.zeros_like(self.weights)
-        for site in self.sites:
-            cross[:, site.columns] += site.cross
-        nothing = torch.zeros_like(self.sites[0].gram)
-        return sum((site.gram for site in self.sites), nothing), cross
-
     def _solve(self) -> None:
-        self.solve(*self._pooled(), self.classes)
+        if self.solves:
+            self.solve_sums(self.pooled(), self.classes)
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #dee4be03
 class _LeavesOut(_Learns):
@@ -222,20 +298,26 @@ class _LeavesOut(_Learns):
 
     @torch.no_grad()
     def left_out(self, batches: Iterable[Batch], patients: Tensor) -> Tensor:
-        solutions = list(self.solutions(*self._pooled(), self.classes))
+        fits = [
+            (head, places, reading, fit)
+            for names, places, gram, cross in _by_group(self.pooled(), self.classes)
+            for head, (reading, fit) in enumerate(
+                self.fits(gram, cross[:, :, 0], names)
+            )
+        ]
         patients, found = patients.to(self.weights.device), [self.weights[:0]]
         parts = (
-            [patients[one.rows], self.features(one.images, one.fields)]
-            + [one.labels, self.heads_for(one)]
+            [patients[one.rows], *self.labelled_rows(one), self.heads_for(one)]
             for one in batches
         )
         for groups, features, labels, heads in whole_groups(parts):
-            runs, form = runs_of(groups), (self.balance, self.discriminant)
-            logits = [
-                left_out_logits(fit, reading.shifted(features.T).T, labels, runs, *form)
-                for reading, fit in solutions
-            ]
-            found.append(torch.stack(logits)[heads, range(len(heads))])
+            logits = features.new_zeros(3, *labels.shape[:2])
+            for head, places, reading, fit in fits:
+                own = reading.shifted(features.T).T
+                logits[head][:, places] = fit.left_out(
+                    own, labels[:, places, 0], groups
+                )
+            found.append(logits[heads, range(len(heads))])
         return torch.cat(found)
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #0f59da03
@@ -243,7 +325,8 @@ class Ridge(_LeavesOut):
     """A closed-form classifier on frozen features."""
 
     opens_blocks = False
-    targets = (Classes, Grades)
+    targets = (Classes, Grades, Findings)
+    tuned = {}  # it chooses its own penalty
     implied = {
         "pooling": ("cls",),
         "width": None,
@@ -268,7 +351,7 @@ class Ridge(_LeavesOut):
         require(0 <= balance <= 1, "balance", balance, "0 to 1")
         require(width is None or 0 < width <= 20_000, "width", width, "1 to 20000")
         require(len(pooling) > 0, "pooling", pooling, "one or more poolings")
-        self.read = _blocks_to_read(blocks, len(backbone.widths))
+        self.read = blocks_to_read(blocks, len(backbone.widths))
         self.pooling, self.width = tuple(dict.fromkeys(pooling)), width
         self.balance, self.discriminant, self.halfway = balance, discriminant, halfway
         self.text_columns = tuple(name.strip() for name in text_columns or ())
@@ -277,6 +360,6 @@ class Ridge(_LeavesOut):
         )
         self.learns_validation = learns_validation
         self.sites = nn.ModuleList()
-        found = len(self.pooling) * sum(backbone.widths[block] for block in self.read)
-        rows = min(found, width or found) + self.fields + 1
+        self.rows = self.whole = ImageRows(backbone, self.read, self.pooling, width)
+        rows = self.rows.width + self.fields + 1
         self.register_buffer("weights", torch.zeros(rows, 0).double())

@@ -89,7 +89,7 @@ class Rule:
         thresholds = np.array(self.thresholds)
         if self.tempers:
             probabilities = tempered(probabilities, self.temperature)
-        kept = probabilities >= thresholds
+        kept = probabilities >= thresholds * (1 - 1e-6)  # a tie survives rounding
         if self.guarded and not thresholds.all():
             by_default = ~kept[:, thresholds > 0].any(1)
             kept[by_default, probabilities[by_default].argmax(1)] = True
