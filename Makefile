@@ -52,5 +52,5 @@ docs: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	"$(BIN)/pip" install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
