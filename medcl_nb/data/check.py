@@ -16,7 +16,7 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from ..base.errors import InputError, counted, listing, printable
+from ..base.errors import InputError, choices, counted, listing, printable
 from ..base.keywords import spelled_out
 from .cases import FAULTS
 from .duplicates import check_pictures
@@ -106,7 +106,7 @@ def _check_patient_ids(exam: Examination) -> None:
 # %% ../../nbs/2_data/15_check.ipynb #c5924d41
 def _check_names(exam: Examination, earlier: dict[str, str]) -> None:
     """`earlier` holds the classes of the sites before, by `class_key`."""
-    counts = _class_counts(exam.cases)
+    counts = _class_counts(exam)
     if len(counts) > max(10, len(exam.cases) / 2):
         message = (
             f"{len(exam.cases)} cases have {len(counts)} different labels. These "
@@ -114,6 +114,9 @@ def _check_names(exam: Examination, earlier: dict[str, str]) -> None:
             "--label-column."
         )
         exam.add("many-classes", message, error=True)
+    for name in exam.record.lacking:
+        hint = choices(name, map(str, exam.site.fields.columns))
+        exam.add("no-column", f"no site has a column {name!r}. {hint}", error=True)
     if len(counts) > 200:
         return
     new = [name for name in counts if class_key(name) not in earlier]
@@ -124,12 +127,12 @@ def _check_names(exam: Examination, earlier: dict[str, str]) -> None:
     earlier.update({class_key(name): name for name in new})
 
 
-def _class_counts(cases: pd.DataFrame) -> dict[str, int]:
-    return dict(sorted(Counter(filter(None, cases["label"].tolist())).items()))
+def _class_counts(exam: Examination) -> dict[str, int]:
+    return exam.site.target.counts(exam.cases["label"].tolist())
 
 # %% ../../nbs/2_data/15_check.ipynb #85783505
-def _check_training(exam: Examination) -> None:
-    cases, counts = exam.cases, _class_counts(exam.cases)
+def _check_classes(exam: Examination) -> None:
+    cases, counts = exam.cases, _class_counts(exam)
     trained = cases["label"][
         (cases["split"] == "train") & (cases["label"] != "")
     ].unique()
@@ -155,13 +158,20 @@ def _check_training(exam: Examination) -> None:
             "small-class",
             f"too few patients to fill three splits: {listing(map(repr, small))}.",
         )
+
+
+def _check_training(exam: Examination) -> None:
+    cases, target = exam.cases, exam.site.target
+    if target.exclusive:
+        _check_classes(exam)
+    counts = {name: count for name, count in _class_counts(exam).items() if count}
     for split in SPLITS:
-        present = set(cases["label"][cases["split"] == split].unique())
+        present = target.counts(cases["label"][cases["split"] == split].unique())
         if not present and split == "train":
             exam.add("no-training", "no case is in the train part.", error=True)
         elif not present:
             exam.add("empty-part", f"no case is in the {split} part.")
-        elif absent := [name for name in counts if name not in present]:
+        elif absent := [name for name in counts if not present.get(name)]:
             exam.add(
                 "split-lacks-class",
                 f"the {split} part has no {listing(map(repr, absent))}.",
@@ -203,7 +213,7 @@ def _report(exam: Examination) -> dict[str, Any]:
         "patients": len(
             {patient.casefold() for patient in cases["patient"].tolist()} - {""}
         ),
-        "classes": _class_counts(cases),
+        "classes": _class_counts(exam),
         "splits": {split: int((cases["split"] == split).sum()) for split in SPLITS},
         "problems": sorted(exam.problems, key=lambda problem: problem["severity"]),
     }

@@ -15,7 +15,15 @@ from ..data.labels import alike, class_key
 from ..data.options import SiteOptions
 from ..data.sites import Site, SiteLike, as_list, open_sites
 from .knowledge import readings
-from .model import Model, learned_at, pictures_digest, same_sites
+from medcl_nb.learning.model import (
+    Model,
+    build,
+    learned_at,
+    pictures_digest,
+    same_sites,
+    start_model,
+)
+from ..methods.registry import Recipe
 
 # %% ../../nbs/7_learning/08_admission.ipynb #16f495c8
 def _inherited_labels(model: Model, site: Site) -> dict[str, str]:
@@ -33,6 +41,23 @@ def _inherited_labels(model: Model, site: Site) -> dict[str, str]:
     return labels
 
 # %% ../../nbs/7_learning/08_admission.ipynb #aeb9c003
+def _recipe_for(model: Model, sites: Sequence[Site]) -> Recipe:
+    """The model's recipe, with the target that its first site settles."""
+    recipe, target = model.recipe, sites[0].target
+    unsettled = not model.sites and "predicts" not in recipe.chosen
+    if unsettled and target.name != recipe.settings.predicts:
+        left = recipe.values().keys() - recipe.chosen
+        suited = {name: target.defaults[name] for name in left & target.defaults.keys()}
+        recipe = recipe.changed(suited | {"predicts": target.name})
+    for site in sites:
+        if site.target.name != recipe.settings.predicts:
+            raise InputError(
+                f"{site.name} is read as {site.target.name}, and the model predicts "
+                f"{recipe.settings.predicts}. A model has one target for all its sites."
+            )
+    return recipe
+
+
 def open_for(
     model: Model, sources: SiteLike | Iterable[SiteLike], options: SiteOptions
 ) -> list[Site]:
@@ -41,6 +66,7 @@ def open_for(
         raise InputError("Give at least one site.")
     like = readings(model)
     sites = open_sites(listed, like=like, **options)
+    _recipe_for(model, sites)  # refuses before any image is read
     for number, (source, site) in enumerate(zip(listed, sites, strict=True)):
         if isinstance(source, Site) or site.labels:
             continue
@@ -85,8 +111,9 @@ def _refuse_strange_classes(
     model: Model, site: Site, known: Sequence[str], declared: Sequence[str]
 ) -> None:
     accepted = {class_key(name) for name in (*known, *declared)}
-    for case in site.cases.drop_duplicates("label").to_dict("records"):
-        label = case["label"]
+    distinct = site.cases.drop_duplicates("label").to_dict("records")
+    named = [(case, site.target.counts([case["label"]])) for case in distinct]
+    for case, label in ((case, name) for case, names in named for name in names):
         if class_key(label) in accepted:
             continue
         if near := next((name for name in known if alike(label, name)), None):
@@ -96,7 +123,12 @@ def _refuse_strange_classes(
                 f"'{label}={near}', or keep both with --new-class '{label}'."
             )
     strange = accepted.isdisjoint(map(class_key, site.classes))
-    if known and strange and not (model.method.per_site or model.method.refusal()):
+    if (
+        known
+        and strange
+        and site.target.exclusive
+        and not (model.method.per_site or model.method.refusal())
+    ):
         raise InputError(
             f"{site.cases['file'].iloc[0]} has the classes {listing(site.classes)}, "
             f"and the model has {listing(sorted(set(known)))}. Choose the column with "
@@ -122,6 +154,9 @@ def admit(
             "This model has no private/ part, so it only predicts. Learn with the "
             "original folder."
         )
+    if (recipe := _recipe_for(model, sites)) is not model.recipe:
+        same = recipe.settings.pixels == model.recipe.settings.pixels
+        model = build(recipe, model.method.backbone) if same else start_model(recipe)
     crop = model.recipe.settings.crop
     if crop is None:
         crop = any(site.crop for site in sites)

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..base.settings import Settings
 from ..data.fields import Fields, plain_fields
+from ..data.targets import Groups
 from ..methods.traits import Traits
 from ..trust.foreign_images import FeatureProfile
 from ..trust.site_calibration import Calibration
@@ -40,6 +41,7 @@ class LearnedSite:
     valid_images: int = 0
     training: dict[str, Any] = field(default_factory=dict)  # epochs, losses, compute
     reading: dict[str, Any] = field(default_factory=dict)  # its columns and split rule
+    groups: Groups = ()  # outputs of yes or no that were known for the same cases
     borrowed: tuple[str, ...] = ()  # classes that only other centres have
     epsilon: float | None = None  # what its patients have spent, if it is private
 

@@ -82,7 +82,15 @@ class Manifest(_Record):
 def _disagreements(manifest: Manifest) -> Iterator[str]:
     steps, names = manifest.preprocessing, [site.name for site in manifest.sites]
     learned = classes_learned(manifest.sites)
-    counts = [count for site in manifest.sites for count in site.counts.values()]
+    counts = [
+        count + bool(site.groups)  # a finding may be absent from every case
+        for site in manifest.sites
+        for count in site.counts.values()
+    ]
+    grouped = all(
+        sorted(sum(site.groups, ())) in ([], sorted(site.counts))
+        for site in manifest.sites
+    )
     calibrated = {name for one in manifest.calibrations for name in one.classes}
     for holds, fault in [
         (manifest.classes == learned, "classes: not those of sites.counts, in order"),
@@ -92,6 +100,7 @@ def _disagreements(manifest: Manifest) -> Iterator[str]:
             "settings.pixels: not that of preprocessing",
         ),
         (min(counts, default=1) > 0, "sites.counts: must be above 0"),
+        (grouped, "sites.groups: not the names in sites.counts"),
         (len(set(names)) == len(names), "sites.name: two sites have one name"),
         (calibrated <= set(learned), "calibrations.classes: not the model's"),
         (len(steps.mean) == len(steps.std) == 3, "preprocessing: 3 channels"),

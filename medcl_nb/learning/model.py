@@ -84,7 +84,7 @@ def stages_of(sites: Sequence[LearnedSite]) -> list[Stage]:
     for number, site in enumerate(sites):
         classes = classes_learned(sites[: number + 1])
         counts = tuple(site.counts.get(name, 0) for name in classes)
-        stages.append(Stage(number, classes, counts, site.valid_images))
+        stages.append(Stage(number, classes, counts, site.valid_images, site.groups))
     return stages
 
 

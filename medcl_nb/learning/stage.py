@@ -32,7 +32,6 @@ from medcl_nb.learning.model import (
     grow,
     loader_for,
     make_accelerator,
-    spell_as,
     split_of,
     stages_of,
 )
@@ -48,16 +47,17 @@ def _record(
     names = itertools.chain(
         [site.name], (f"{site.name}-{n}" for n in itertools.count(2))
     )
-    counts = sorted(train["label"].value_counts().items())
+    target = model.method.target
     return LearnedSite(
         next(name for name in names if name not in taken),
-        {str(label): int(count) for label, count in counts},
+        target.counts(train["label"]),
         *digests(site.cases),
         *split_of(site),
         dict(site.labels),
         site.synthetic,
         valid_images=len(valid),
         reading=site.reading,
+        groups=target.groups(train["label"]),
     )
 
 # %% ../../nbs/7_learning/10_stage.ipynb #b6523b15
@@ -78,11 +78,13 @@ def lesson_cases(
 ) -> tuple[LearnedSite, pd.DataFrame, pd.DataFrame]:
     """Record an admitted `site` as the next; give its training and validation cases."""
     limit, cases = model.recipe.settings.limit, model.cases(site)
-    cases = cases.assign(label=spell_as(model.classes, cases["label"]))
+    target = model.method.target
+    cases = cases.assign(label=target.spelled(model.classes, cases["label"]))
     train, valid = _training_and_validation(model, cases)
     if train["label"].nunique() == 1 < select(cases, "train")["label"].nunique():
         raise InputError(f"{site.name}: --limit {limit} leaves one class only.")
-    valid = valid[valid["label"].isin({*model.classes, *train["label"]})]
+    if target.exclusive:
+        valid = valid[valid["label"].isin({*model.classes, *train["label"]})]
     record = _record(model, site, train, valid)
     if few := [name for name, count in record.counts.items() if whole and count < 10]:
         site.tell(
@@ -90,9 +92,8 @@ def lesson_cases(
             "teach little, and a model's statistics can reveal them."
         )
     classes = stages_of([*model.sites, record])[-1].classes
-    positions = {name: number for number, name in enumerate(classes)}
-    train = train.assign(target=train["label"].map(positions))
-    return record, train, valid.assign(target=valid["label"].map(positions))
+    train = train.assign(target=target.numbers(train["label"], classes))
+    return record, train, valid.assign(target=target.numbers(valid["label"], classes))
 
 # %% ../../nbs/7_learning/10_stage.ipynb #c797b325
 def noted(model: Model, site: Site, train: pd.DataFrame, valid: pd.DataFrame) -> Model:

@@ -29,7 +29,7 @@ class Traits:
     """Whether there is one more logit, last, for none of the classes."""
     opens_blocks: ClassVar[bool] = True
     """False for a method that needs only features, and so takes any `Encoder`."""
-    per_site: ClassVar[bool] = False
+    per_site: bool = False
     """Whether each site has a head of its own, which `Batch.task` picks."""
     targets: ClassVar[tuple[type[Target], ...]] = (Classes,)
     """The kinds of target that it can learn."""
@@ -39,6 +39,8 @@ class Traits:
     """True for a method that holds nothing out: validation cases join the training."""
     leaves_out: ClassVar[bool] = False
     """Whether it has `left_out`."""
+    tuned: ClassVar[Mapping[str, float]] = {"lr": 1 / 3}
+    """The settings that a search varies, each with the factor of its first step."""
     family: ClassVar[str] = ""
     """A name under which `settings.ini` holds defaults for several methods."""
     implied: ClassVar[Mapping[str, Any]] = {}
