@@ -41,7 +41,7 @@ class Augmentation:
         inner = slice(margin, margin + len(pixels))
         return np.asarray(turned)[inner, inner]
 
-# %% ../../nbs/2_data/21_batches.ipynb #65018fa2
+# %% ../../nbs/2_data/21_batches.ipynb #441c9597
 @dataclass(frozen=True)
 class Batch:
     """What a loss or a sweep receives."""
@@ -52,10 +52,12 @@ class Batch:
     fields: Sequence[Fields] = ()  # each case's, for a method with `text_columns`
     pictured: Tensor | None = None  # (images,), false for no image; None: all have one
     task: int = -1  # the site whose head answers, for a method with one per site
+    cases: pd.DataFrame | None = field(default=None, kw_only=True)  # their table rows
+    crop: bool = field(default=False, kw_only=True)  # as `open_case` takes it
     whole: Callable[[Tensor], Tensor] = field(default=Tensor.detach, kw_only=True)
     """In a loss: from a row per image here to a row per image of all processes."""
 
-# %% ../../nbs/2_data/21_batches.ipynb #8256d413
+# %% ../../nbs/2_data/21_batches.ipynb #c37393cf
 @dataclass(frozen=True)
 class Loader:
     """Streams a table of cases by `path`, and any `digest`, `target` and `fields`."""
@@ -82,6 +84,8 @@ class Loader:
             cases["fields"].tolist() if "fields" in cases else (),
             torch.tensor((cases["path"] != "").tolist(), device=self.device),
             self.task,
+            cases=cases,
+            crop=self.crop,
         )
 
     def batches(
