@@ -121,11 +121,11 @@ class _Steps(_Opened):
         )
         return output
 
-# %% ../../nbs/4_models/04_backbone.ipynb #4c3c7809
-def _thinned(tokens: Tensor, side: int) -> Tensor:
-    """`tokens` that end in a square grid, without its odd rows and columns."""
-    kept = torch.arange(-side * side, 0).view(side, side)[::2, ::2].flatten()
-    return torch.cat([tokens[:, : -side * side], tokens[:, kept]], dim=1)
+# %% ../../nbs/4_models/04_backbone.ipynb #54c41e94
+def _kept(tokens: int, side: int) -> list[int]:
+    """The tokens that go on: all but the odd rows and columns of the final grid."""
+    first, even = tokens - side * side, range(0, side, 2)
+    return [*range(first), *(first + row * side + at for row in even for at in even)]
 
 
 def _stand_ins(side: int) -> Tensor:
@@ -133,7 +133,7 @@ def _stand_ins(side: int) -> Tensor:
     half, halves = (side + 1) // 2, torch.arange(side) // 2
     return (halves[:, None] * half + halves).flatten() - half * half
 
-# %% ../../nbs/4_models/04_backbone.ipynb #a3ccc0b4
+# %% ../../nbs/4_models/04_backbone.ipynb #238dfbc5
 class Backbone(_Steps):
     """A frozen DINOv2, ViT or CLIP, by hub id or local folder."""
 
@@ -144,11 +144,10 @@ class Backbone(_Steps):
     ) -> Iterator[Tensor]:
         tokens = self.embed(images)
         for number in range(blocks[-1] + 1):
-            if number == self.thin_after:
-                tokens = _thinned(tokens, math.isqrt(self.patches))
-            tokens = self.blocks[number](
-                tokens, only=only if number == blocks[-1] else None
-            )
+            wanted: int | list[int] | None = only if number == blocks[-1] else None
+            if number == self.thin_after and wanted is None:
+                wanted = _kept(int(tokens.shape[1]), math.isqrt(self.patches))
+            tokens = self.blocks[number](tokens, only=wanted)
             if number in blocks:
                 yield tokens
 
@@ -166,7 +165,7 @@ class Backbone(_Steps):
         self, images: Tensor, recipe: str, compute: Callable[[Tensor], Tensor]
     ) -> Tensor:
         if self.thin_after is not None:
-            recipe += f" thinned after {self.thin_after}"
+            recipe += f" thinned in {self.thin_after}"
         return super().frozen(images, recipe, compute)
 
     def pooled(

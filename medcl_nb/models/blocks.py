@@ -34,7 +34,7 @@ class _Linear(nn.Module):
         """A copy exists to be trained, so it takes nothing converted along."""
         return {**self.__dict__, "frozen": False, "_halves": {}}
 
-# %% ../../nbs/4_models/01_blocks.ipynb #eeb074cd
+# %% ../../nbs/4_models/01_blocks.ipynb #38dee237
 class Block(nn.Module):
     """One pre-norm transformer block, from a stock DINOv2, ViT or CLIP layer."""
 
@@ -63,7 +63,7 @@ class Block(nn.Module):
         tokens: Tensor,  # (images, tokens, width)
         prefix: Tensor | None = None,  # (images, even length, width)
         adapter: Callable[[Tensor], Tensor] | None = None,
-        only: int | None = None,
+        only: int | list[int] | None = None,
     ) -> Tensor:
         normed = self.norm1(tokens)
         if torch.is_autocast_enabled(tokens.device.type):
@@ -74,7 +74,8 @@ class Block(nn.Module):
             keys = torch.cat([extra_keys, keys], dim=1)
             values = torch.cat([extra_values, values], dim=1)
         if only is not None:
-            tokens, normed = tokens[:, only, None], normed[:, only, None]
+            kept = only if isinstance(only, list) else [only]
+            tokens, normed = tokens[:, kept], normed[:, kept]
         queries, keys, values = (
             part.view(*part.shape[:2], self.heads, -1).transpose(1, 2)
             for part in (self.query(normed), keys, values)
