@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Risk', 'Names', 'question_of', 'require_patients', 'calibrate_site']
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #081ad923
+# %% ../../nbs/7_learning/13_calibrating.ipynb #bcd742c0
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from .judging import basis_of, blank_fields, strangeness, unlike_sites
 
 from ..base.errors import InputError, choices, listing, log
 from ..base.settings import convert
@@ -30,7 +31,6 @@ from medcl_nb.learning.model import (
     weights_digest,
 )
 from .probabilities import answers
-from .referee import basis_of, blank_fields, strangeness, unlike_sites
 from .stage import lesson_cases
 from ..scoring.decisions import Per, Question, screening_scores
 from ..trust.operating_point import check_sensitivity, fit_operating_point

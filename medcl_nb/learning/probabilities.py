@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['probabilities', 'answers']
 
-# %% ../../nbs/7_learning/11_probabilities.ipynb #2e058fc1
+# %% ../../nbs/7_learning/11_probabilities.ipynb #7d59a95e
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pandas as pd
@@ -16,7 +15,7 @@ import torch
 from ..base.errors import progress
 from ..data.batches import Batch, Loader
 from .answer_sheet import AnswerSheet
-from .feature_profiles import Appearances, small_cache
+from .feature_profiles import Appearances
 from .model import Model
 from .phases import within_memory
 from .processes import gather, gather_rows, own_rows, position
@@ -31,7 +30,7 @@ def probabilities(method: Method, batch: Batch) -> tuple[torch.Tensor, torch.Ten
         return logits.softmax(1), torch.full_like(logits[:, 0], torch.nan)
     return logits[:, :-1].softmax(1), logits.softmax(1)[:, -1]
 
-# %% ../../nbs/7_learning/11_probabilities.ipynb #8d78301f
+# %% ../../nbs/7_learning/11_probabilities.ipynb #e0e7b4ee
 @within_memory()
 def answers(
     model: Model,
@@ -53,15 +52,10 @@ def answers(
     own, size = own_rows(rows), math.ceil(settings.batch_size / position()[1])
     with progress(len(own), label) as bar:
         for batch in loader.batches(cases, size, own, failures=failures):
-            kept = (
-                small_cache()
-                if seen and not loader.cache
-                else nullcontext(loader.cache)
-            )
             with (
                 torch.no_grad(),
-                kept as cache,
-                method.backbone.running(settings.precision, cache=cache),
+                method.backbone.running(settings.precision, cache=loader.cache),
+                method.backbone.sharing(),
             ):
                 logits = method.logits(batch).double().cpu().numpy()
                 if seen:
