@@ -48,6 +48,7 @@ class Settings:
     view: View
     fields_as_written: bool
     grades: tuple[str, ...] | None
+    predicts: str
     thin_after: int | None
 
     def __post_init__(self) -> None:
@@ -70,6 +71,7 @@ IMPLIED: dict[str, Any] = {
     "view": "centre",
     "fields_as_written": True,
     "grades": None,
+    "predicts": "classes",
     "thin_after": None,
 }
 
