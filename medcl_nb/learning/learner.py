@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #fdc3865b
+# %% ../../nbs/7_learning/22_learner.ipynb #d5f3be24
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,12 +26,12 @@ from ..data.inputs import list_inputs
 from ..data.options import SiteOptions, TableOptions
 from ..data.sites import Site, SiteLike
 from .admission import admit, open_for, readings
+from .answer_sheet import refuse_other_file
 from .auditing import Audit, audit_sites
 from .calibrating import Names, Risk, calibrate_site
 from medcl_nb.learning.checkpoint import (
     claimed,
     read_checkpoint,
-    refuse_other_file,
     refuse_other_model,
     unfinished,
 )
