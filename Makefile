@@ -19,6 +19,7 @@ lint: .venv/installed
 
 # The notebooks and tests/. The models are tiny, so each worker takes one thread.
 suite: .venv/installed
+	"$(BIN)/python" -m compileall -q medcl_nb
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 "$(BIN)/pytest" -q -rsfE \
 		-n $(WORKERS) --dist loadgroup --no-loadscope-reorder --durations 15
 

@@ -16,6 +16,8 @@ from medcl_nb.models.checkpoints import write_tiny_checkpoint
 from medcl_nb.models.text import write_tiny_text_checkpoint
 
 os.environ["MEDCL_PROGRESS"] = "0"
+os.fsync = lambda file: None  # it guards against a power cut, which no test has
+gc.set_threshold(50_000)
 PRELOADED = [
     "pytest",
     "matplotlib.pyplot",
