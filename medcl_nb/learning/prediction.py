@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['predict_inputs', 'tested_cases', 'groups_of', 'labelled', 'stage_predictions', 'settings_in_use', 'results_of']
 
-# %% ../../nbs/7_learning/14_prediction.ipynb #08499bcb
+# %% ../../nbs/7_learning/14_prediction.ipynb #a29cc775
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -19,58 +18,17 @@ from ..base.errors import InputError, choices
 from ..data.batches import Loader
 from ..data.fields import read_fields
 from ..data.sites import Site
-from .answer_sheet import answer_table
 from .manifest import manifest_of
 from .model import Model, forecast, split_of
+from .patient_rows import by_patient
 from .probabilities import answers
 from .referee import Referee
 from ..methods.contract import KEEPS_IMAGES
 from ..models.encoder import uses_bf16
-from ..scoring.decisions import Per, case_numbers
+from ..scoring.decisions import Per
 from ..scoring.results import Results
 
-# %% ../../nbs/7_learning/14_prediction.ipynb #f17a8f73
-def _together(texts: "pd.Series[str]") -> str:
-    return "; ".join(
-        dict.fromkeys(part for text in texts for part in text.split("; ") if part)
-    )
-
-
-def _by_patient(referee: Referee, table: pd.DataFrame) -> pd.DataFrame:
-    """One row for each patient of `table`, which has a row for each image."""
-    numbers, classes = case_numbers(table, "patient"), sorted(referee.model.classes)
-    groups, columns = table.groupby(numbers), [f"p_{name}" for name in classes]
-    means = groups[columns].mean()
-    found = groups["patient"].first().to_frame().assign(images=groups.size())
-    found = found.join(answer_table(referee.model, means.to_numpy(), classes))
-    failed = table["status"] != "ok"
-    status = (
-        (table["image"] + ": " + table["status"])
-        .where(failed, "")
-        .groupby(numbers)
-        .agg(_together)
-    )
-    differ = table["prediction"].mask(failed).groupby(numbers).nunique() > 1
-    reasons = pd.concat(
-        [
-            groups["reason"].agg(_together),
-            pd.Series(np.where(status != "", "an image has no answer", "")),
-            pd.Series(np.where(differ, "its images get different classes", "")),
-        ]
-    )
-    refer = groups["refer"].max().mask(differ | (status != ""), True)
-    found = found.assign(refer=refer, reason=reasons.groupby(level=0).agg(_together))
-    if referee.question:
-        question, unfit = (
-            replace(referee.question, per="patient"),
-            table["decision"] == "review",
-        )
-        found = found.join(
-            question.decide(table, unfit.to_numpy(), referee.threshold("patient"))
-        )
-    return found.assign(status=status.where(status != "", "ok"))
-
-# %% ../../nbs/7_learning/14_prediction.ipynb #39fa74e2
+# %% ../../nbs/7_learning/14_prediction.ipynb #48299b14
 def predict_inputs(
     model: Model,
     loader: Loader,
@@ -82,7 +40,7 @@ def predict_inputs(
     referee = Referee(model, loader, site).announce()
     forecast(model, len(inputs))
     table = referee.predict(inputs)
-    return _by_patient(referee, table) if per == "patient" else table
+    return by_patient(referee, table) if per == "patient" else table
 
 # %% ../../nbs/7_learning/14_prediction.ipynb #79df06c3
 def tested_cases(model: Model, site: Site, everything: bool) -> pd.DataFrame:
