@@ -77,7 +77,7 @@ def open_for(
             (sites[number],) = open_sites(source, like=like, **mapped)
     return sites
 
-# %% ../../nbs/7_learning/08_admission.ipynb #fd65b8cd
+# %% ../../nbs/7_learning/08_admission.ipynb #aec6f318
 def _refuse_repeat(
     model: Model, site: Site, seen: Mapping[str, str], again: bool
 ) -> None:
@@ -103,7 +103,7 @@ def _refuse_repeat(
             f"{site.name}: the model has already learned {counted(count, 'image')} of "
             f"its {len(taught):,}, as {name}. They will count twice, or flatter a "
             f"test. If this is {name} grown, it needs --name '{name}' --replace; "
-            "`medcl rollback` undoes this lesson."
+            "to undo this lesson, forget it."
         )
 
 # %% ../../nbs/7_learning/08_admission.ipynb #b92d150c
@@ -141,12 +141,13 @@ def _refuse_strange_classes(
             "needs that name for itself. Rename it with --labels."
         )
 
-# %% ../../nbs/7_learning/08_admission.ipynb #75f8bde1
+# %% ../../nbs/7_learning/08_admission.ipynb #9f78a0f5
 def admit(
     model: Model,
     sites: Sequence[Site],
     again: bool = False,
     new_classes: Iterable[str] = (),
+    known: Iterable[str] = (),  # more classes than those of its sites
 ) -> Model:
     """Refuse checked `sites` that do not fit `model`; give it with `crop` settled."""
     if model.exported:
@@ -161,16 +162,16 @@ def admit(
     if crop is None:
         crop = any(site.crop for site in sites)
     seen = {old.name: old.digest for old in model.sites}
-    known, declared = list(model.classes), list(new_classes)
+    classes, declared = [*model.classes, *known], list(new_classes)
     for site in sites:
         _refuse_repeat(model, site, seen, again)
         if site.crop and not crop:
             raise InputError(
                 f"{site.name} asks for cropping, but the model does not crop."
             )
-        _refuse_strange_classes(model, site, known, declared)
+        _refuse_strange_classes(model, site, classes, declared)
         model.cases(site)  # refuses a site that lacks a clinical column
         warn_of_giveaways(site, model.method.text_columns)
         seen[site.name] = pictures_digest(site.cases)
-        known += site.classes
+        classes += site.classes
     return replace(model, recipe=model.recipe.changed({"crop": crop}))

@@ -20,7 +20,7 @@ from ..trust.foreign_images import FeatureProfile
 from ..trust.site_calibration import Calibration
 from ..trust.unusual_fields import FieldProfile
 
-# %% ../../nbs/7_learning/00_knowledge.ipynb #d59932dd
+# %% ../../nbs/7_learning/00_knowledge.ipynb #4a2c24d9
 def fingerprint(content: Any) -> str:
     """A SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
@@ -42,13 +42,15 @@ class LearnedSite:
     training: dict[str, Any] = field(default_factory=dict)  # epochs, losses, compute
     reading: dict[str, Any] = field(default_factory=dict)  # its columns and split rule
     groups: Groups = ()  # outputs of yes or no that were known for the same cases
+    parts: tuple[str, ...] = ()  # the splits that its table named
     borrowed: tuple[str, ...] = ()  # classes that only other centres have
     epsilon: float | None = None  # what its patients have spent, if it is private
 
     @property
     def images(self) -> int:
         """How many training images it gave."""
-        return sum(self.counts.values())
+        counted = sum(self.counts.values())  # an image has any number of findings
+        return int(self.training.get("images", counted)) if self.groups else counted
 
 # %% ../../nbs/7_learning/00_knowledge.ipynb #1b9eea73
 def classes_learned(sites: Sequence[LearnedSite]) -> tuple[str, ...]:

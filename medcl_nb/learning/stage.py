@@ -39,7 +39,7 @@ from .phases import Lesson, teach
 from .processes import gather, position
 from ..methods.contract import KEEPS_IMAGES, Fit
 
-# %% ../../nbs/7_learning/10_stage.ipynb #8da5d651
+# %% ../../nbs/7_learning/10_stage.ipynb #aaa935c4
 def _record(
     model: Model, site: Site, train: pd.DataFrame, valid: pd.DataFrame
 ) -> LearnedSite:
@@ -58,6 +58,7 @@ def _record(
         valid_images=len(valid),
         reading=site.reading,
         groups=target.groups(train["label"]),
+        parts=tuple(sorted(set(site.record.given))),
     )
 
 # %% ../../nbs/7_learning/10_stage.ipynb #b6523b15
@@ -95,15 +96,16 @@ def lesson_cases(
     train = train.assign(target=target.numbers(train["label"], classes))
     return record, train, valid.assign(target=target.numbers(valid["label"], classes))
 
-# %% ../../nbs/7_learning/10_stage.ipynb #c797b325
+# %% ../../nbs/7_learning/10_stage.ipynb #6c85f6d7
 def noted(model: Model, site: Site, train: pd.DataFrame, valid: pd.DataFrame) -> Model:
     """`model` with the ledger of its latest site, and a line for it in the history."""
     name, empty = model.sites[-1].name, Ledger.empty(gather(secrets.token_hex(32))[0])
-    ledger = empty.adding(model.cases(site), pd.concat([train, valid]))
+    met = pd.concat([train, valid]) if model.sites[-1].training["epochs"] else train
+    ledger = empty.adding(model.cases(site), met)
     history = (*model.history, Change("learned", name, len(train)))
     return replace(model, ledgers={**model.ledgers, name: ledger}, history=history)
 
-# %% ../../nbs/7_learning/10_stage.ipynb #abc1da3d
+# %% ../../nbs/7_learning/10_stage.ipynb #3bd5bc49
 def learn_site(
     model: Model,
     site: Site,
@@ -163,4 +165,5 @@ def learn_site(
             else None
         )
         learned = replace(model, method=method, sites=sites, previous=undone)
-        return noted(with_profiles(learned, train, loader), site, train, valid)
+        profiled = with_profiles(learned, train, loader) if whole else learned
+        return noted(profiled, site, train, valid)
