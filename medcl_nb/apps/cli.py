@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/9_apps/04_cli.ipynb #7a354c14
+# %% ../../nbs/9_apps/04_cli.ipynb #773252e9
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import medcl_nb
 from .flags import CACHE, LEARNER, MODEL, make_parser
-from ..base.errors import InputError, listing, log, say
+from ..base.errors import InputError, counted, listing, log, say
 
 if TYPE_CHECKING:
     from medcl_nb.learning.learner import Learner
@@ -116,7 +116,7 @@ def _compare(given: _Given) -> int:
     say(f"Report: {Path(given['out']) / 'report.html'}")
     return 3 if comparison.failures else 0
 
-# %% ../../nbs/9_apps/04_cli.ipynb #55ddbe45
+# %% ../../nbs/9_apps/04_cli.ipynb #a1b1b7f8
 def _holds(folder: str, learner: "Learner") -> None:
     sites, classes = ", ".join(learner.sites), listing(learner.classes)
     say(f"{folder} has learned {sites}. Classes: {classes}.")
@@ -149,10 +149,15 @@ def _join(given: _Given) -> None:
 def _remove_site(given: _Given) -> None:
     folder, learner = given["model"], _load(given)
     if "name" in given:
-        learner.forget(given["name"])
+        learner.forget(**given)
     else:
         learner.rollback()
     learner.save(folder)
+    if "cases" in given:
+        gone = counted(learner.history["images"].iloc[-1], "image")
+        say(f"Took {gone} out of {given['name']}. Delete earlier copies and exports.")
+    if Path(folder).resolve().with_name("stages").is_dir():
+        log.warning("The run's predictions and stages/ still name its test cases.")
     _holds(folder, learner)
 
 

@@ -119,7 +119,7 @@ _QUESTION: _Flags = _PER | {
 }
 _JSON: _Flags = {"json": _flag("print JSON", bool)}
 
-# %% ../../nbs/9_apps/03_flags.ipynb #c0c1a3cd
+# %% ../../nbs/9_apps/03_flags.ipynb #6e5f0b24
 _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     "demo": (
         "Compare three methods on synthetic sites; refer and explain a case.",
@@ -143,7 +143,12 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     "learn": (
         "Create a model folder, or add a site to it. Resumes.",
         "model site",
-        _NAME | _LEARNING,
+        _NAME
+        | {
+            "replace": _flag("SITE is the new whole of a learned site", bool),
+            "add_to": _flag("SITE holds only new cases of this site", metavar="NAME"),
+        }
+        | _LEARNING,
     ),
 }
 
@@ -220,7 +225,7 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #91f14b8d
+# %% ../../nbs/9_apps/03_flags.ipynb #1f41911e
 _COMMANDS |= {
     "card": (
         "Write a model card along the items of TRIPOD+AI.",
@@ -233,8 +238,15 @@ _COMMANDS |= {
         }
         | MODEL,
     ),
-    "rollback": ("Undo the last site.", "model", MODEL),
-    "forget": ("Take a site out exactly, where the method can.", "model name", MODEL),
+    "rollback": ("Undo the last site.", "model", MODEL | CACHE),
+    "forget": (
+        "Take a site or some of its cases out exactly, where the method can.",
+        "model name",
+        {"cases": _flag("take out only these cases", metavar="SITE")}
+        | MODEL
+        | CACHE
+        | SITE,
+    ),
     "export": (
         "Copy a model for prediction only, without private/.",
         "model out",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #d5f3be24
+# %% ../../nbs/7_learning/22_learner.ipynb #2655c5b5
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -38,6 +38,7 @@ from medcl_nb.learning.checkpoint import (
 from .embedding import Embedding, embed_inputs
 from .explaining import disease_of, explain_case, write_explanations
 from .folder import open_model, save_calibrations, save_model
+from .history import history_table
 from .jobs import as_begun, run_job
 from .manifest import ENCODERS, Manifest, manifest_of, read_manifest
 from .model import Model, build, loader_for, start_model
@@ -53,7 +54,13 @@ from medcl_nb.learning.processes import (
 from .referee import Referee
 from .runs import evaluate_sites, run_sites
 from .stage import learn_site
-from .undoing import rolled_back, without
+from .undoing import purge, rolled_back, without
+from medcl_nb.learning.updating import (
+    ledger_of,
+    with_cases,
+    with_version,
+    without_cases,
+)
 from ..methods.contract import Method
 from ..methods.registry import Recipe, RunOptions, chosen_settings, make_recipe
 from ..scoring.decisions import Per
@@ -63,7 +70,7 @@ from ..scoring.results import Results
 from ..trust.explanations import Explanation
 from ..trust.site_calibration import Calibration
 
-# %% ../../nbs/7_learning/22_learner.ipynb #a179d966
+# %% ../../nbs/7_learning/22_learner.ipynb #1d97f925
 _Sites = SiteLike | Iterable[SiteLike]
 
 
@@ -94,6 +101,11 @@ class _Holding:
         return {one.site: one for one in self._model.calibrations}
 
     @property
+    def history(self) -> pd.DataFrame:
+        """What was learned and taken out, with counts and dates."""
+        return history_table(self._model.history)
+
+    @property
     def model(self) -> Model:
         """The whole model, for the project's own studies. Its form may change."""
         if self._complete:
@@ -115,7 +127,7 @@ class _Holding:
         given = {name: value for name, value in changes.items() if value is not None}
         return replace(self._model, recipe=self._model.recipe.changed(given))
 
-# %% ../../nbs/7_learning/22_learner.ipynb #2e54aedd
+# %% ../../nbs/7_learning/22_learner.ipynb #96b898ea
 class _Storing(_Holding):
     def _learned(self) -> Model:
         self._ready()
@@ -147,6 +159,22 @@ class _Storing(_Holding):
             results = Results.load(results)
         write_card(self._ready(), out, results)
 
+# %% ../../nbs/7_learning/22_learner.ipynb #84e383ae
+class _Undoing(_Storing):
+    def _part_of(self, name: str, cases: SiteLike, options: SiteOptions) -> Site:
+        """Some checked `cases`, read as the learned site `name` was."""
+        ledger_of(self._learned(), name)  # refuses before any image is read
+        if not isinstance(cases, Site):
+            options = options | {"name": name}
+        (site,) = checked(open_for(self.model, [cases], options), training=False)
+        return replace(site, name=name)
+
+    def _leave(self, name: str, rest: Model) -> Self:
+        with open_cache(self._cache) as cache:
+            purge(cache, self._model, name)
+        self._model = rest
+        return self
+
     def rollback(self) -> Self:
         """Undo the last site."""
         for path in map(unfinished, self._seen):
@@ -155,16 +183,30 @@ class _Storing(_Holding):
                     f"A site after {self.sites[-1]} is unfinished. To drop only that, "
                     f"delete {path}. After that, rollback would undo {self.sites[-1]}."
                 )
-        self._model = rolled_back(self._learned())
+        rest = rolled_back(self._learned())
+        return self._leave(self.sites[-1], rest)
+
+    @spelled_out
+    @together()
+    def forget(
+        self,
+        name: str,
+        *,
+        cases: SiteLike | None = None,
+        **options: Unpack[SiteOptions],
+    ) -> Self:
+        """Take out a site, or only its `cases`, as if they had never been learned."""
+        if cases is None:
+            for key, value in options.items():
+                require(value is None, key, value, "given with --cases")
+            return self._leave(name, without(self._learned(), name))
+        site = self._part_of(name, cases, options)
+        with open_cache(self._cache) as cache:
+            self._model = without_cases(self.model, site, cache)
         return self
 
-    def forget(self, name: str) -> Self:
-        """Take a site out, as if it had never been learned. Not every method can."""
-        self._model = without(self._learned(), name)
-        return self
-
-# %% ../../nbs/7_learning/22_learner.ipynb #73eddb1b
-class _Learning(_Storing):
+# %% ../../nbs/7_learning/22_learner.ipynb #8c0fcbc0
+class _Learning(_Undoing):
     @spelled_out
     @together()
     def learn(
@@ -174,14 +216,31 @@ class _Learning(_Storing):
         out: PathLike | None = None,
         again: bool = False,
         new_classes: Iterable[str] = (),
+        replace: bool = False,
+        add_to: str | None = None,
         **options: Unpack[SiteOptions],
     ) -> Self:
-        """Check and learn one more site. With `out`, resume from and save to there."""
+        """Check and learn one more site. With `out`, resume from and save to there.
+
+        With `replace`, it is the new whole of the learned site of its name. With
+        `add_to`, it holds only new cases of that site.
+        """
+        alone = not (replace or again or options.get("name"))
+        without_them = "given without --replace, --again and --name"
+        require(add_to is None or alone, "add_to", add_to, without_them)
+        new = tuple(new_classes)
         with self._writing(out) as checkpoint, open_cache(self._cache) as cache:
-            opened = open_for(self.model, [site], options)
-            (ready,) = checked(opened)
-            model = admit(self.model, [ready], again, new_classes)
-            self._model = learn_site(model, ready, cache, checkpoint)
+            if add_to is not None:
+                ready = self._part_of(add_to, site, options)
+                self._model = with_cases(self.model, ready, cache, checkpoint, new)
+                return self
+            (ready,) = checked(open_for(self.model, [site], options))
+            if replace:
+                model = with_version(self.model, ready, cache, checkpoint, again, new)
+            else:
+                model = admit(self.model, [ready], again, new)
+                model = learn_site(model, ready, cache, checkpoint)
+            self._model = model
         return self
 
     @contextmanager
