@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Centre']
 
-# %% ../../nbs/8_federated/32_centre.ipynb #ca1e89ba
+# %% ../../nbs/8_federated/32_centre.ipynb #a8805c0d
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 
 from ..base.cache import Cache
@@ -21,7 +23,9 @@ from ..base.files import locked
 from ..data.labels import class_key
 from ..data.sites import Site
 from medcl_nb.federated.centre_folder import (
+    REPLACE,
     RESTORE,
+    begun_sites,
     has_closed,
     note_sending,
     require_same,
@@ -39,8 +43,10 @@ from medcl_nb.federated.messages import (
 from ..learning.checkpoint import Checkpoint, unfinished
 from ..learning.feature_profiles import with_profiles
 from ..learning.folder import load_model, save_model
+from ..learning.history import Action, Change
 from ..learning.jobs import fields_job
-from ..learning.manifest import ENCODERS
+from ..learning.ledger import Ledger
+from ..learning.manifest import ENCODERS, Manifest, read_manifest
 from medcl_nb.learning.model import (
     LearnedSite,
     Model,
@@ -55,7 +61,8 @@ from medcl_nb.learning.model import (
     stages_of,
 )
 from ..learning.phases import Lesson, teach
-from ..learning.stage import learn_site, lesson_cases
+from ..learning.stage import learn_site, lesson_cases, noted
+from ..learning.undoing import purge
 from ..methods.contract import KEEPS_IMAGES, Fit, learned_state
 
 # %% ../../nbs/8_federated/32_centre.ipynb #eeed7d07
@@ -69,6 +76,24 @@ def _begin_task(model: Model, site: Site, tasks: int) -> Model:
     if method.keeps_images:
         log.warning(f"{name} {KEEPS_IMAGES}")
     return replace(model, sites=sites)
+
+
+def _receive(model: Model, round: int, offer: Tensors) -> None:
+    assert isinstance(model.method, Federated)
+    model.method.round = round
+    with torch.no_grad():
+        model.method.receive(offer)
+
+
+def _recalled(model: Model, old: Model, task: int) -> Model:
+    """`model`, whose latest task is one that `old` has done."""
+    assert isinstance(model.method, Federated) and isinstance(old.method, Federated)
+    model.method.recall(old.method.shared(task))
+    (*earlier, new), then = model.sites, old.sites[task]
+    counts = {class_key(name): count for name, count in then.counts.items()}
+    spelt = {name: counts[class_key(name)] for name in new.counts}
+    record = replace(then, name=new.name, counts=spelt, groups=new.groups)
+    return replace(model, sites=(*earlier, record))
 
 
 def _added(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -101,16 +126,46 @@ def _train_round(
     training = _added(record.training, teach(lesson) | {"images": len(train)})
     return replace(model, sites=(*earlier, replace(record, training=training)))
 
-# %% ../../nbs/8_federated/32_centre.ipynb #17936f98
+# %% ../../nbs/8_federated/32_centre.ipynb #42c89da0
 def _profiled(model: Model, sites: Sequence[Site], cache: Cache | None) -> Model:
     records, model = model.sites, replace(model, sites=())
     for record, site in zip(records, sites, strict=True):
-        train = lesson_cases(model, site)[1]
+        _, train, valid = lesson_cases(model, site)
         model = replace(model, sites=(*model.sites, record))
         model = with_profiles(model, train, loader_for(model, cache))
+        model = noted(model, site, train, valid)
     return model
 
+# %% ../../nbs/8_federated/32_centre.ipynb #ddbec242
+def _succeeding(old: Manifest, model: Model) -> Model:
+    then, history = {site.name: site for site in old.sites}, list(old.history)
+    for site in model.sites:
+        before = then.pop(site.name, None)
+        if before is None or before.split_digest != site.split_digest:
+            action: Action = "replaced" if before else "learned"
+            history.append(Change(action, site.name, site.images))
+    history += [Change("forgotten", name, gone.images) for name, gone in then.items()]
+    kept = tuple(
+        one
+        for one in old.calibrations
+        if one.site not in then and {*one.classes} <= {*model.classes}
+    )
+    if old.calibrations:
+        log.warning("This centre has a new model. Calibrate it again.")
+    return replace(model, history=tuple(history), calibrations=kept)
+
 # %% ../../nbs/8_federated/32_centre.ipynb #580ec8f5
+def _read_offer(
+    offer: bytes, terms: Mapping[str, Any]
+) -> tuple[dict[str, Any], Tensors]:
+    try:
+        header, tensors = unpack(offer)
+        require_terms(header, terms)
+    except Refusal as reason:
+        raise InputError(f"Refused the coordinator's offer: {reason}.") from reason
+    return header, tensors
+
+
 def _following(answered: Sequence[int], rounds: int, tasks: int) -> list[list[int]]:
     task, round = answered
     if task and round == CLOSING:
@@ -136,17 +191,24 @@ def _require_counts(
 
 # %% ../../nbs/8_federated/32_centre.ipynb #18b19532
 @dataclass(frozen=True)
-class Centre:
-    """One side of a federation: admitted `sites` in order, and a model folder."""
-
+class _Keeping:
     start: Model
     sites: Sequence[Site]
     folder: Path
     cache: Cache | None = None
 
+    @property
+    def method(self) -> Federated:
+        assert isinstance(self.start.method, Federated)
+        return self.start.method
+
     @cached_property
+    def terms(self) -> dict[str, Any]:
+        return terms_of(self.start)
+
+    @property
     def _file(self) -> Checkpoint:
-        return Checkpoint(state_file(self.folder), terms_of(self.start))
+        return Checkpoint(state_file(self.folder), self.terms)
 
     @cached_property
     def _fields(self) -> list[dict[str, Any]]:
@@ -154,6 +216,107 @@ class Centre:
         ends = range(len(self.sites) + 1)
         return [fields_job(self.start, self.sites[:end]) for end in ends]
 
+    @cached_property
+    def _data(self) -> list[str]:
+        """The fingerprint of each site's cases."""
+        return [
+            fingerprint([split_digest(site.cases), fields_job(self.start, [site])])
+            for site in self.sites
+        ]
+
+    def model(self) -> Model:
+        """The model that the folder holds."""
+        values = self.start.recipe.values()
+        places = {name: values[name] for name in ENCODERS if name in values}
+        return load_model(self.folder, self.start.recipe.method, places)
+
+# %% ../../nbs/8_federated/32_centre.ipynb #07f38b33
+def _private(model: Model) -> Tensors:
+    state, private = learned_state(model.method), model.method.private
+    return {name: state[name] for name in state if name.split(".")[0] in private}
+
+
+class _Saving(_Keeping):
+    def _built(self, records: Sequence[LearnedSite], state: Tensors) -> Model:
+        model = build(self.start.recipe, self.method.backbone, records)
+        place(model)
+        fill(model.method, state)
+        return model
+
+    def _restored(self, facts: Mapping[str, Any], state: Tensors | None) -> Model:
+        records = [LearnedSite(**site) for site in facts.get("sites", ())]
+        closed = bool(records) and facts["answered"][1] == CLOSING
+        return self._built(records, _private(self.model()) if closed else state or {})
+
+    def _save(
+        self, model: Model, round: int, answer: bytes = b"", offer: str = ""
+    ) -> None:
+        tasks, closed = len(model.sites), round == CLOSING
+        facts = {
+            "answered": [tasks if closed else tasks - 1, round],
+            "sites": [asdict(site) for site in model.sites],
+            "fields": self._fields[tasks],
+            "data": self._data[:tasks],
+            "offer": offer,
+        }
+        outbox = {"message": torch.from_numpy(np.frombuffer(answer, np.uint8).copy())}
+        state = {} if closed else learned_state(model.method)
+        self._file.save(facts, {"outbox": outbox, "method": state})
+
+    def _require_begun(self, facts: Mapping[str, Any], whole: bool) -> None:
+        records = [LearnedSite(**site) for site in facts.get("sites", ())]
+        require_same(self.folder, records, self.sites, whole)
+        if records and facts["fields"] != self._fields[len(records)]:
+            raise InputError(
+                f"{self.folder} began with other values in the clinical columns. "
+                f"Give the tables as they were. {REPLACE}"
+            )
+        if (data := facts.get("data", [])) != self._data[: len(data)]:
+            raise InputError(f"{self.folder} began with other cases. {REPLACE}")
+
+# %% ../../nbs/8_federated/32_centre.ipynb #33e0c639
+class _Working(_Saving):
+    def _mark(self, offer: str, task: int) -> int:
+        """Names a round's work, so that other data or another offer starts it anew."""
+        data = [split_digest(site.cases) for site in self.sites[task : task + 1]]
+        fields = self._fields[min(task + 1, len(self.sites))]
+        return int(fingerprint((offer, data, fields))[:12], 16)
+
+    def _learned(
+        self, model: Model, task: int, round: int, offer: Tensors, digest: str
+    ) -> Model:
+        if round == 0:
+            model = _begin_task(model, self.sites[task], len(self.sites))
+        _receive(model, round, offer)
+        checkpoint = Checkpoint(unfinished(self.folder), {}, self._mark(digest, task))
+        return _train_round(model, self.sites[task], self.cache, checkpoint)
+
+    def _close(self, model: Model, offer: Tensors) -> None:
+        own = set(map(class_key, model.classes))
+        offered = self.method.offered_classes(offer)
+        final, (*earlier, last) = model, model.sites
+        if borrowed := tuple(name for name in offered if class_key(name) not in own):
+            records = [*earlier, replace(last, borrowed=borrowed)]
+            final = self._built(records, _private(model))
+        _receive(final, CLOSING, offer)
+        final = _profiled(final, self.sites, self.cache)
+        if has_closed(self.folder):
+            final = _succeeding(read_manifest(self.folder), final)
+        save_model(self.folder, final)
+
+    def _message(self, model: Model, task: int, round: int) -> bytes:
+        method, header = model.method, {"terms": self.terms, "task": task}
+        header |= {"round": round, "tasks": len(self.sites)}
+        assert isinstance(method, Federated)
+        if round == CLOSING:
+            return pack(header, {})
+        with torch.no_grad():
+            tensors = method.shared(task) if method.repeatable else method.share()
+        counts = dict(sorted(model.sites[task].counts.items()))
+        return pack({"counts": counts} | header, tensors)
+
+# %% ../../nbs/8_federated/32_centre.ipynb #d44baf6f
+class _Answering(_Working):
     def answer(self, offer: bytes) -> bytes:
         """The answer to an offer. The closing one writes the model folder."""
         with locked(self.folder):
@@ -162,90 +325,84 @@ class Centre:
         return content
 
     def _answer(self, offer: bytes) -> tuple[bytes, bool]:
-        try:
-            header, tensors = unpack(offer)
-            require_terms(header, self._file.job)
-        except Refusal as reason:
-            raise Refusal(f"Refused the coordinator's offer: {reason}.") from reason
+        header, tensors = _read_offer(offer, self.terms)
         has_closed(self.folder)
         facts, saved = load_state(self._file)
-        due = [header.get("task"), header.get("round")]
-        records = [LearnedSite(**site) for site in facts.get("sites", ())]
-        closing = bool(records) and due == [len(records), CLOSING]
-        require_same(self.folder, records, self.sites, whole=closing)
-        if records and facts["fields"] != self._fields[len(records)]:
-            raise InputError(
-                f"{self.folder} began with other values in the clinical columns. "
-                "Give the tables as they were."
-            )
-        if due == facts.get("answered"):
+        due, done = [header.get("task"), header.get("round")], facts.get("sites", ())
+        self._require_begun(facts, whole=bool(done) and due == [len(done), CLOSING])
+        digest, last = hashlib.sha256(offer).hexdigest(), facts.get("answered", [0, -1])
+        again = bool(done) and due == last
+        turns = _following(last, self.method.rounds, len(self.sites))
+        if self.method.repeatable and done:
+            again &= last[1] == CLOSING and facts.get("offer", digest) == digest
+            turns = [[task, 0] for task in range(len(done))]
+            turns += _following(turns[-1], 1, len(self.sites))
+        if again:
             return saved["outbox"]["message"].numpy().tobytes(), True
-        model = build(self.start.recipe, self.start.method.backbone, records)
-        assert isinstance(model.method, Federated)
-        last = facts.get("answered", [0, -1])
-        turns = _following(last, model.method.rounds, len(self.sites))
         if due not in turns:
             raise InputError(
                 f"{self.folder} is out of step with the coordinator. Give all its "
                 f"sites, in their order. {RESTORE}"
             )
-        place(model)
-        fill(model.method, saved.get("method", {}))
         task, round = turns[turns.index(due)]
-        return self._work(model, task, round, tensors, self._mark(offer, task)), False
-
-    def _mark(self, offer: bytes, task: int) -> int:
-        """Names a round's work, so that other data or another offer starts it anew."""
-        data = [split_digest(site.cases) for site in self.sites[task : task + 1]]
-        fields = self._fields[min(task + 1, len(self.sites))]
-        given = hashlib.sha256(offer).hexdigest(), data, fields
-        return int(fingerprint(given)[:12], 16)
-
-    def _work(
-        self, model: Model, task: int, round: int, offer: Tensors, mark: int
-    ) -> bytes:
-        method = model.method
-        assert isinstance(method, Federated)
-        if round == 0:
-            model = _begin_task(model, self.sites[task], len(self.sites))
-        method.round = round
-        with torch.no_grad():
-            method.receive(offer)
-        header = {
-            "terms": self._file.job,
-            "task": task,
-            "round": round,
-            "tasks": len(self.sites),
-        }
+        model = self._restored(facts, saved.get("method"))
         if round == CLOSING:
-            save_model(self.folder, _profiled(model, self.sites, self.cache))
-            content, state = pack(header, {}), {}
-        else:
-            checkpoint = Checkpoint(unfinished(self.folder), {}, mark)
-            model = _train_round(model, self.sites[task], self.cache, checkpoint)
-            with torch.no_grad():
-                content = pack(
-                    {"counts": model.sites[-1].counts} | header, method.share()
-                )
-            state = learned_state(method)
-        facts = {
-            "answered": [task, round],
-            "sites": [asdict(site) for site in model.sites],
-            "fields": self._fields[len(model.sites)],
-        }
-        outbox = {"message": torch.frombuffer(bytearray(content), dtype=torch.uint8)}
-        self._file.save(facts, {"outbox": outbox, "method": state})
+            self._close(model, tensors)
+        elif not (again := round == 0 and task < len(done)):
+            model = self._learned(model, task, round, tensors, digest)
+        content = self._message(model, task, round)
+        if not again or last[1] == CLOSING:  # then it waits for a new model
+            kept = round == CLOSING or not self.method.repeatable
+            self._save(model, round, content if kept else b"", digest)
         unfinished(self.folder).unlink(missing_ok=True)
-        return content
+        return content, again
+
+# %% ../../nbs/8_federated/32_centre.ipynb #71f6447c
+class _Replacing(_Answering):
+    def replace_sites(self, merged: bool) -> None:
+        """Make `sites` this centre's whole share, unless another is still `merged`."""
+        facts, saved = load_state(self._file)
+        if not facts or (data := facts.get("data", [])) == self._data:
+            return
+        if not self.method.repeatable:
+            name = self.start.recipe.name
+            raise InputError(f"{name} cannot replace a centre's share; ridge can.")
+        if merged:
+            raise InputError(
+                "The coordinator still holds this centre's share. Ask it to serve "
+                "again with --update and this centre's name. Nothing was changed."
+            )
+        old, model = self._restored(facts, saved.get("method")), self._built([], {})
+        for task, site in enumerate(self.sites):
+            if self._data[task] in data:
+                model = _begin_task(model, site, len(self.sites))
+                model = _recalled(model, old, data.index(self._data[task]))
+            else:
+                model = self._learned(model, task, 0, {}, "")
+        self._purge(self.model() if has_closed(self.folder) else old)
+        self._save(model, 0)
+
+    def _purge(self, old: Model) -> None:
+        cases = pd.concat(map(self.start.cases, self.sites))
+        for site in old.sites:
+            purge(self.cache, old, site.name, Ledger.empty().adding(cases, cases))
+
+# %% ../../nbs/8_federated/32_centre.ipynb #7047d8af
+class Centre(_Replacing):
+    """One side of a federation: admitted `sites` in order, and a model folder."""
+
+    def update_of(self, task: int) -> bytes:
+        """A `repeatable` method's update, made now if it is the next. It stays here."""
+        offer = pack({"terms": self.terms, "task": task, "round": 0}, {})
+        return _Answering._answer(self, offer)[0]
 
     def catch_up(self, counted: Sequence[Mapping[str, int]]) -> None:
         """Work again, sending nothing, on tasks that only the coordinator has.
 
         `counted` has the class counts of each task that it has from this centre.
         """
-        assert isinstance(self.start.method, Federated)
-        begun = len(load_state(self._file)[0].get("sites", ()))
-        if begun < len(counted) and not self.start.method.repeatable:
+        begun = len(begun_sites(self.folder))
+        if begun < len(counted) and not self.method.repeatable:
             raise InputError(
                 f"{self.folder} lacks work that this centre has already sent. {RESTORE}"
             )
@@ -253,13 +410,7 @@ class Centre:
             _require_counts(self.start, self.sites, task, counted[task])
         for task in range(begun, len(counted)):
             log.info(f"{self.sites[task].name} is already merged. Reading it again.")
-            self._answer(pack({"terms": self._file.job, "task": task, "round": 0}, {}))
-
-    def model(self) -> Model:
-        """The model that the folder holds."""
-        values = self.start.recipe.values()
-        places = {name: values[name] for name in ENCODERS if name in values}
-        return load_model(self.folder, self.start.recipe.method, places)
+            self.update_of(task)
 
     def learn_alone(self) -> None:
         """Learn the sites in turn without a coordinator, or go on doing so."""

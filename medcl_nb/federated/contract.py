@@ -99,21 +99,18 @@ class Hub:
 def average(updates: Sequence[Update], names: Iterable[str]) -> Tensors:
     """The named tensors, averaged by the number of training images."""
     sizes = [sum(update.task.counts.values()) for update in updates]
-    pairs = list(zip(updates, [size / sum(sizes) for size in sizes], strict=True))
-    return {
-        name: torch.stack([one.tensors[name] * share for one, share in pairs]).sum(0)
-        for name in names
-    }
+    pairs, means = list(zip(updates, sizes, strict=True)), {}
+    for name in names:
+        parts = [one.tensors[name].double() * size for one, size in pairs]
+        mean = torch.stack(parts).sum(0) / sum(sizes)
+        means[name] = mean.to(updates[0].tensors[name].dtype)
+    return means
 
 # %% ../../nbs/8_federated/01_contract.ipynb #62a69eee
-class Federated(Method):
-    """The base class of federated methods."""
-
+class _TakesTurns(Method):
     family = "federated"
     talks: ClassVar[bool] = True
     """False for a variant whose centres each learn alone."""
-    repeatable: ClassVar[bool] = False
-    """True if a task's one update depends on its site alone, and needs no offer."""
     rounds: int = 1
     """How many a task takes."""
     round: int | None = None
@@ -150,6 +147,53 @@ class Federated(Method):
 
     def refusal(self) -> str:
         return "learns only in a federation. Use `medcl federate` or `medcl join`."
+
+# %% ../../nbs/8_federated/01_contract.ipynb #318fe182
+class _Repeats(_TakesTurns):
+    repeatable: ClassVar[bool] = False
+    """True if a task has one update, which needs no offer and lies in `private`."""
+
+    def shared(self, task: int) -> Tensors:
+        """At a centre: the update of any task that it has done."""
+        raise NotImplementedError
+
+    def recall(self, update: Tensors) -> None:
+        """At a centre: take an earlier update for the latest task, without phases."""
+        raise NotImplementedError
+
+    def offered_classes(self, offer: Tensors) -> Sequence[str]:
+        """At a centre: the classes that the closing offer answers among."""
+        return ()
+
+# %% ../../nbs/8_federated/01_contract.ipynb #e93c3a39
+class Federated(_Repeats):
+    """The base class of federated methods."""
+
+    @property
+    def summable(self) -> bool:
+        return False
+
+    def layout(self, names: Sequence[Sequence[str]]) -> Shapes:
+        """The addends' shapes, given the names of each centre's tensors."""
+        return shapes_of(self.share()) | {"images": []}
+
+    def totals(self, names: Sequence[str], layout: Shapes) -> dict[str, str]:
+        """The totals that these tensors enter, if several, and which enter each."""
+        return {"": ""}
+
+    def addends(self, update: Update, layout: Shapes) -> Tensors:
+        """What an update adds to the total, in float64."""
+        images = torch.tensor(sum(update.task.counts.values()), dtype=torch.float64)
+        weighed = {name: one.double() * images for name, one in update.tensors.items()}
+        return weighed | {"images": images}
+
+    def merge_total(self, hub: Hub, total: Tensors) -> None:
+        """At the coordinator: take in the total of several centres' addends."""
+        mean = {
+            name: (total[name] / total["images"]).to(own.dtype)
+            for name, own in self.share().items()
+        }
+        self.merge(hub, [Update(Task("", 0, {"": 1}), 0, mean)])
 
 # %% ../../nbs/8_federated/01_contract.ipynb #055f7dec
 def require_positive(**settings: float) -> None:

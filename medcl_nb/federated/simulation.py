@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['joined', 'simulate', 'federate']
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #8785aa4a
+# %% ../../nbs/8_federated/33_simulation.ipynb #ec83652b
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +24,13 @@ from .centre import Centre
 from .centre_folder import open_as_begun
 from .contract import Federated
 from .coordinator import Coordinator, Standing, federated_start
+from .privacy.cohorts import FEWEST
+from .privacy.keys import key
+from .privacy.secure_centre import SecureCentre
+from medcl_nb.federated.privacy.secure_coordinator import (
+    SecureCoordinator,
+    require_summable,
+)
 from ..learning.admission import admit
 from ..learning.checkpoint import claimed
 from ..learning.compare import StudyOptions
@@ -52,8 +59,15 @@ def _next_due(
 def _exchange(
     coordinator: Coordinator, centres: Mapping[str, Centre], paces: Mapping[str, int]
 ) -> None:
+    told = ""
     while due := _next_due(coordinator.standings, paces, coordinator.method.rounds):
-        log.info(f"Exchange {coordinator.merges + 1}, with {', '.join(due)}.")
+        working = [name for name in due if not coordinator.standings[name].finished]
+        if reason := coordinator.obstacle(working):
+            raise InputError(f"The federation cannot go on: {reason}.")
+        if (
+            line := f"Exchange {coordinator.merges + 1}, with {', '.join(due)}."
+        ) != told:
+            log.info(told := line)
         answers = {name: centres[name].answer(coordinator.offer(name)) for name in due}
         for name, reason in coordinator.accept(answers).items():
             raise InputError(f"The update of {name} was refused: {reason}.")
@@ -73,7 +87,7 @@ def _tested(name: str, centre: Centre, groups: pd.DataFrame) -> Results:
     results.predictions.insert(1, "centre", name)
     return results
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #a4af62ba
+# %% ../../nbs/8_federated/33_simulation.ipynb #e718deb5
 def joined(parts: Sequence[Results], traffic: Mapping[str, Any]) -> Results:
     """One federation's `Results`, from those of its parts and the centres' bytes."""
     classes = sorted({name for part in parts for name in part.classes})
@@ -83,10 +97,10 @@ def joined(parts: Sequence[Results], traffic: Mapping[str, Any]) -> Results:
     first = ["stage", "centre", "site", "image", "patient", "label", "prediction"]
     table = table[[*first, *columns, *table.columns.drop([*first, *columns])]]
     info = parts[0].info | {"kind": "federation", "classes": classes}
-    for key in "sites", "tasks", "training":
-        info[key] = [item for part in parts for item in part.info[key]]
-    for key in "total_gmacs", "seconds":
-        info[key] = sum(part.info[key] for part in parts)
+    for entry in "sites", "tasks", "training":
+        info[entry] = [item for part in parts for item in part.info[entry]]
+    for entry in "total_gmacs", "seconds":
+        info[entry] = sum(part.info[entry] for part in parts)
     info["synthetic"] = any(part.synthetic for part in parts)
     info["bytes_by_centre"] = dict(traffic)
     info["bytes"] = sum(sum(both.values()) for both in traffic.values())
@@ -104,7 +118,37 @@ def _spelt_alike(tasks: Mapping[str, Sequence[Site]]) -> dict[str, list[Site]]:
             spelt[name].append(replace(site, cases=site.cases.assign(label=labels)))
     return spelt
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #847adf14
+# %% ../../nbs/8_federated/33_simulation.ipynb #cd1389b3
+def _require_in_step(
+    start: Model, tasks: Mapping[str, Sequence[Site]], pace: Sequence[int]
+) -> None:
+    assert isinstance(start.method, Federated)
+    require_summable(start, tasks)
+    require(len({*pace}) < 2, "pace", pace, "the same for all with --secure")
+    lengths = sorted(map(len, tasks.values()))
+    if not start.method.repeatable and lengths[-FEWEST] < lengths[-1]:
+        raise InputError(
+            f"With --secure, every round of {start.recipe.name} needs {FEWEST} "
+            f"centres, and fewer have a task {lengths[-1]}."
+        )
+
+
+def _centres(
+    start: Model,
+    tasks: Mapping[str, Sequence[Site]],
+    out: Path,
+    cache: Cache | None,
+    secure: bool,
+) -> Mapping[str, Centre]:
+    if not secure:
+        return {name: Centre(start, tasks[name], out / name, cache) for name in tasks}
+    keys = [key(out / name) for name in tasks]
+    return {
+        name: SecureCentre(start, tasks[name], out / name, cache, keys)
+        for name in tasks
+    }
+
+# %% ../../nbs/8_federated/33_simulation.ipynb #e18c687a
 def simulate(
     start: Model,
     tasks: Mapping[str, Sequence[Site]],
@@ -113,6 +157,7 @@ def simulate(
     pace: Sequence[int] = (),
     new_classes: Sequence[str] = (),
     by: str | Sequence[str] = (),
+    secure: bool = False,
 ) -> Results:
     """Federate each centre's checked sites in `out`, or go on doing so."""
     assert isinstance(start.method, Federated)
@@ -127,9 +172,12 @@ def simulate(
     start, groups = admit(start, sites, False, new_classes), groups_of(sites, by)
     job = run_job(start, sites)
     job |= {"the centres": [[name, len(tasks[name]), paces[name]] for name in tasks]}
-    centres = {name: Centre(start, tasks[name], out / name, cache) for name in tasks}
-    with claimed(out, job):
-        coordinator = Coordinator(start, list(tasks), out / "stages/hub.safetensors")
+    if secure:
+        _require_in_step(start, tasks, pace)
+    with claimed(out, job | {"secure": True} if secure else job):
+        centres = _centres(start, tasks, out, cache, secure)
+        leader = SecureCoordinator if secure else Coordinator
+        coordinator = leader(start, list(tasks), out / "stages/hub.safetensors")
         if coordinator.method.talks:
             _exchange(coordinator, centres, paces)
         else:
@@ -152,6 +200,7 @@ def federate(
     method: str | type[Method] | None = None,
     *,
     pace: str | Sequence[int] | None = None,
+    secure: bool = False,
     profile: str | None = None,
     cache: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
@@ -161,7 +210,8 @@ def federate(
 ) -> Results:
     """Simulate `centres`, each a list of sites that are its tasks in order.
 
-    The models are `centre-1`, `centre-2` and so on, in `out`.
+    The models are `centre-1`, `centre-2` and so on, in `out`. If `secure`, the
+    coordinator sees only totals.
     """
     lists = [as_list(own) for own in as_list(centres)]
     require(
@@ -181,4 +231,4 @@ def federate(
         for number, own in enumerate(lists, 1)
     }
     with open_cache(cache) as shared:
-        return simulate(start, tasks, Path(out), shared, paces, new_classes, by)
+        return simulate(start, tasks, Path(out), shared, paces, new_classes, by, secure)

@@ -175,6 +175,10 @@ class FedAvg(_Training):
         require_positive(rounds=rounds)
         self.rounds = rounds
 
+    @property
+    def summable(self) -> bool:
+        return type(self) is FedAvg  # the methods built on it keep single updates
+
     def ends(self, round: int | None) -> bool:
         """Whether `round` is a task's last."""
         return round == self.rounds - 1

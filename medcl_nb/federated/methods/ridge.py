@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FederatedRidge']
 
-# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #d5efc40a
-from collections.abc import Sequence
+# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #dfa1b59c
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,81 +16,166 @@ from ...base.settings import require
 from ...data.batches import Batch
 from ...data.fields import Fields, field_features
 from ...data.labels import class_key
-from ..contract import CLOSING, Federated, Hub, Tensors, Update
+from ..contract import CLOSING, Federated, Hub, Shapes, Tensors, Update
 from ...methods.contract import Method
 from ...methods.ridge import Ridge
 from ...models.backbone import Backbone
+from medcl_nb.models.sums import (
+    added,
+    cross_name,
+    gram_name,
+    refined,
+    regrouped,
+    triangle_of,
+)
 
 # %% ../../../nbs/8_federated/methods/12_ridge.ipynb #b249d80f
-class FederatedRidge(Federated, Ridge):
-    """Ridge on the sums of all centres."""
-
-    family, per_site = "", True
-    repeatable = True
+class _AtCentre(Federated, Ridge):
+    family, repeatable, solves = "", True, False
     inherit, leaves_out = Method.inherit, False  # a centre lacks the others' sums
-
-    def __init__(
-        self,
-        backbone: Backbone,
-        use_images: bool = True,  # false: the clinical fields alone
-        **shared: Any,
-    ) -> None:
-        super().__init__(backbone, **shared)
-        self.use_images = use_images
-        if not use_images:
-            require(self.fields > 0, "use_images", False, "true without text_columns")
-            self.weights = self.weights[-self.fields - 1 :]
 
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         if self.use_images:
             return super().features(images, fields)
         numbers = field_features(fields or [{}] * len(images), self.text_columns)
-        return nn.functional.pad(torch.from_numpy(numbers), (0, 1), value=1).to(
-            images.device
-        )
+        padded = nn.functional.pad(torch.from_numpy(numbers), (0, 1), value=1)
+        return padded.to(images.device)
 
     def logits(self, batch: Batch) -> Tensor:
         logits = Ridge.logits(self, batch)
+        if not self.per_site:
+            return logits
         barred = torch.full_like(logits[0], -torch.inf)
         barred[self.sites[batch.task].columns] = 0
         return logits + barred
 
-    def _solve(self) -> None:
-        """Left to the coordinator."""
+    def shared(self, task: int) -> Tensors:
+        return self.sums(task)
 
     def share(self) -> Tensors:
-        return {"gram": self.sites[-1].gram, "cross": self.sites[-1].cross}
+        return self.sums(-1)
 
-    def expected(self, hub: Hub, update: Update) -> dict[str, Sequence[int]]:
-        width = len(self.weights)
-        return {
-            "gram": [width * (width + 1) // 2],
-            "cross": [width, len(update.task.counts)],
-        }
+    def recall(self, update: Tensors) -> None:
+        self.keep(-1, update)
+
+    def offered_classes(self, offer: Tensors) -> Sequence[str]:
+        return list(offer)
+
+    def receive(self, offer: Tensors) -> None:
+        if self.round == CLOSING:
+            named = {class_key(name): offer[name] for name in offer}
+            parts = [named[class_key(name)] for name in self.classes]
+            heads = torch.stack(parts, dim=2).flatten(2)  # (heads, features, outputs)
+            self.weights.copy_(heads[0])
+            if self.fields:
+                self.alone.copy_(heads[1:])
+
+# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #40872512
+def _groups(names: Iterable[str]) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(one[5:].split("|")) for one in names if one.startswith("gram "))
+
+
+class _AtCoordinator(_AtCentre):
+    def _shapes(self, grams: Iterable[str], crosses: Iterable[str]) -> Shapes:
+        self.choose_rows()
+        require(
+            self.target.exclusive or not self.per_site, "all_classes", False, "true"
+        )
+        width, cells = len(self.weights), self.rows.cells
+        triangle, cross = [width * (width + 1) // 2], [width, cells][: 1 + (cells > 1)]
+        return {**dict.fromkeys(grams, triangle), **dict.fromkeys(crosses, cross)}
+
+    def expected(self, hub: Hub, update: Update) -> Shapes:
+        own = set(map(class_key, update.task.counts))
+        if "cross" in update.tensors and self.target.exclusive:
+            return self._shapes(["gram"], []) | {"cross": [len(self.weights), len(own)]}
+        groups = [group for group in _groups(update.tensors) if own >= {*group}]
+        groups += [(name,) for name in own.difference(*groups)]
+        grams = ["gram"] if self.target.exclusive else map(gram_name, groups)
+        return self._shapes(grams, map(cross_name, own))
 
     def merge(self, hub: Hub, updates: Sequence[Update]) -> None:
         for update in updates:
-            names = [f"class {class_key(name)}" for name in update.task.counts]
-            parts = dict(zip(names, update.tensors["cross"].T, strict=True))
-            for name, part in (parts | {"gram": update.tensors["gram"]}).items():
-                hub.state[name] = hub.state.get(name, 0) + part.double()
+            sums = {name: value.double() for name, value in update.tensors.items()}
+            if "cross" in sums:
+                names = map(cross_name, update.task.counts)
+                sums.update(zip(names, sums.pop("cross").T, strict=True))
+            hub.state = added(hub.state, sums)
 
     def offer(self, hub: Hub, centre: str, task: int, round: int) -> Tensors:
         if round != CLOSING:
             return {}
         if not hub.derived:
-            names = sorted(hub.state.keys() - {"gram"})
-            cross = torch.stack([hub.state[name] for name in names], dim=1)
-            classes = [name.removeprefix("class ") for name in names]
-            self.solve(hub.state["gram"], cross, classes)
+            keys = sorted({class_key(name) for one in hub.tasks for name in one.counts})
+            self.choose_rows()
+            self.solve_sums(hub.state, keys)
             heads = torch.stack([self.weights, *(self.alone if self.fields else ())])
-            hub.derived.update(zip(names, heads.unbind(2), strict=True))
-        own = {name for at in hub.places(centre) for name in hub.tasks[at].counts}
-        return {name: hub.derived[f"class {class_key(name)}"] for name in sorted(own)}
+            parts = heads.unflatten(2, (len(keys), -1)).squeeze(3).unbind(2)
+            hub.derived.update(zip(keys, parts, strict=True))
+        tasks = [one for one in hub.tasks if one.centre == centre or not self.per_site]
+        first = {class_key(name): name for one in tasks[::-1] for name in one.counts}
+        return {name: hub.derived[key] for key, name in first.items()}
 
-    def receive(self, offer: Tensors) -> None:
-        if self.round == CLOSING:
-            heads = torch.stack([offer[name] for name in self.classes], dim=2)
-            self.weights.copy_(heads[0])
+# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #093aeb41
+_STEP, _SHRINK = 2.0**12, 2.0**32
+
+
+class _Summed(_AtCoordinator):
+    summable = True
+
+    def _clinical(self, name: str) -> Tensor:
+        """Which entries of the sum `name` involve a clinical number."""
+        rows = torch.zeros(len(self.weights), dtype=torch.bool)
+        rows[-self.fields - 1 :][: 2 * len(self.text_columns) : 2] = True
+        return triangle_of(rows[:, None] | rows) if name.startswith("gram") else rows
+
+    def layout(self, names: Sequence[Sequence[str]]) -> Shapes:
+        grams = [gram_name(group) for group in refined(*map(_groups, names))]
+        crosses = {one for own in names for one in own if one.startswith("class ")}
+        shapes = self._shapes(sorted(grams) or ["gram"], sorted(crosses))
+        for name in list(shapes) if self.fields else ():
+            shapes[f"high {name}"] = [int(self._clinical(name).sum())]
+        return shapes
+
+    def totals(self, names: Sequence[str], layout: Shapes) -> dict[str, str]:
+        found = {
+            ", ".join(group): [own for own in _groups(names) if group[0] in own]
+            for group in _groups(layout)
+        }
+        return {name: str(own) for name, own in found.items() if own} or {"": ""}
+
+    def addends(self, update: Update, layout: Shapes) -> Tensors:
+        sums, parts = regrouped(update.tensors, _groups(layout)), {}
+        for name in [name for name in layout if not name.startswith("high ")]:
+            parts[name] = torch.zeros(*layout[name]).double() + sums.get(name, 0)
             if self.fields:
-                self.alone.copy_(heads[1:])
+                clinical = self._clinical(name)
+                high = (parts[name][clinical] / _STEP).round() * _STEP
+                parts[name][clinical] -= high
+                parts[f"high {name}"] = high / _SHRINK
+        return parts
+
+    def merge_total(self, hub: Hub, total: Tensors) -> None:
+        sums = {name: total[name] for name in total if not name.startswith("high ")}
+        for name in sums if self.fields else ():
+            sums[name][self._clinical(name)] += total[f"high {name}"] * _SHRINK
+        hub.state = added(hub.state, sums)
+
+# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #21dae2af
+class FederatedRidge(_Summed):
+    """Ridge on the sums of all centres."""
+
+    implied = {**Ridge.implied, "all_classes": False}
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        use_images: bool = True,  # false: the clinical fields alone
+        all_classes: bool = True,  # false: a task answers among its own classes
+        **shared: Any,
+    ) -> None:
+        super().__init__(backbone, **shared)
+        self.use_images, self.per_site = use_images, not all_classes
+        if not use_images:
+            require(self.fields > 0, "use_images", False, "true without text_columns")
+            self.weights = self.weights[-self.fields - 1 :]

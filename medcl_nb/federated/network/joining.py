@@ -12,26 +12,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from ...base.cache import open_cache
+from ...base.cache import Cache, open_cache
 from ...base.errors import InputError, log
 from ...base.files import PathLike, locked
 from ...base.keywords import spelled_out, take
 from ...data.options import SiteOptions
-from ...data.sites import as_list
+from ...data.sites import Site, as_list
 from ..centre import Centre
 from medcl_nb.federated.centre_folder import (
     RESTORE,
     begun_sites,
     has_closed,
+    is_done,
     open_as_begun,
     require_same,
 )
+from ..messages import unpack
 from .agreed_settings import agreed, counted_in
-from .invitations import read_invitation
+from .invitations import proof_of, read_invitation
+from ..privacy.keys import OwnKey, read_fingerprints
+from ..privacy.secure_centre import SecureCentre, peers_file
 from ...learning.admission import admit
 from ...learning.compare import StudyOptions
 from ...learning.learner import Learner
 from ...learning.manifest import ENCODERS
+from ...learning.model import Model
 from ...methods.contract import Method
 from ...methods.registry import BUILT_IN, chosen_settings
 
@@ -42,8 +47,10 @@ if TYPE_CHECKING:
 @dataclass
 class _Guest:
     prepare: Callable[[bytes], Centre]
+    proof: bytes = b""
     plan: bytes = b""
     centre: Centre | None = None
+    answered: bool = False
 
     def visit(self, line: "Line") -> None:
         """Answer until the coordinator says that this centre is done."""
@@ -61,9 +68,10 @@ class _Guest:
             if kind == "plan":
                 if content != self.plan:
                     self.centre, self.plan = self.prepare(content), content
-                line.reply()
+                line.reply(self.proof)
             elif kind == "offer" and self.centre is not None:
-                line.reply(self.centre.answer(content))
+                answer, self.answered = self.centre.answer(content), True
+                line.reply(answer)
                 log.info("Answered. Waiting for the others.")
             elif kind == "refused":
                 reason = content[:300].decode(errors="replace")
@@ -71,8 +79,8 @@ class _Guest:
             else:
                 raise InputError(f"The coordinator sent {kind!r:.40} out of turn.")
 
-# %% ../../../nbs/8_federated/network/44_joining.ipynb #491d9df1
-def _attend(invitation: PathLike, guest: _Guest, folder: Path) -> None:
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #2194f28b
+def _attend(invitation: PathLike, guest: _Guest, folder: Path, waits: bool) -> None:
     from medcl_nb.federated.network.flower import Disconnected, dialled
 
     card, told, pause = read_invitation(invitation), "", 0.0
@@ -83,14 +91,47 @@ def _attend(invitation: PathLike, guest: _Guest, folder: Path) -> None:
                 told = ""
                 return guest.visit(line)
         except Disconnected as cause:
-            if has_closed(folder):
+            if (guest.answered or not waits) and is_done(folder):
+                if not guest.answered:
+                    log.warning(
+                        f"{folder} stays as it is. Of the coordinator: {cause}. For a "
+                        "newer model, join again while it serves."
+                    )
                 return
             if str(cause) != told:
                 log.info(f"Waiting for the coordinator at {card.address}: {cause}.")
             told, pause = str(cause), min(pause + 0.25, 5)
         time.sleep(pause)
 
-# %% ../../../nbs/8_federated/network/44_joining.ipynb #bae029bc
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #2560c684
+def _centre(
+    start: Model,
+    plan: bytes,
+    sites: Sequence[Site],
+    folder: Path,
+    cache: Cache | None,
+    trusted: Sequence[str] | None,  # None unless the user insists on masks
+) -> Centre:
+    if unpack(plan)[0].get("secure"):
+        log.info("The federation is secure: only masked numbers leave this centre.")
+        return SecureCentre(start, sites, folder, cache, trusted or ())
+    if trusted is not None or peers_file(folder).exists():
+        raise InputError(
+            "The federation is not secure: its coordinator would see this centre's "
+            "own numbers. Ask it for a new one with --secure. Nothing was sent."
+        )
+    return Centre(start, sites, folder, cache)
+
+
+def _admitted(start: Model, sites: Sequence[Site], new_classes: Sequence[str]) -> Model:
+    if any(site.crop for site in sites) and not start.recipe.settings.crop:
+        raise InputError(
+            "A site asks for cropping, but the federation was begun without "
+            "--crop. Put crop = false in its site.toml, or ask for a restart."
+        )
+    return admit(start, sites, False, new_classes)
+
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #e8ddedd5
 @spelled_out
 def join(
     invitation: PathLike,
@@ -98,6 +139,9 @@ def join(
     sites: Any,
     method: str | type[Method] | None = None,
     *,
+    secure: bool = False,
+    trust: str | Sequence[str] = (),
+    replace: bool = False,
     cache: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
     new_classes: Sequence[str] = (),
@@ -106,30 +150,30 @@ def join(
     """Learn `sites` in order with a federation, into the folder `model`. Resumes.
 
     The backbones say where this centre's weights are. The coordinator must have
-    any other setting that is given.
+    any other setting that is given. `secure` insists on masks, and `trust` on these
+    fingerprints too. With `replace`, `sites` take the place of the earlier ones.
     """
-    read_invitation(invitation)  # fails now, rather than after the check
+    card, trusted = read_invitation(invitation), read_fingerprints(trust)
     reading, settings = take(options, SiteOptions)
     folder, chosen = Path(model), chosen_settings(settings, set)
     if not as_list(sites):
         raise InputError("Give at least one site.")
     with locked(folder), open_cache(cache) as kept:
         own = open_as_begun([folder], as_list(sites), reading)
-        if has_closed(folder):
+        if has_closed(folder) and not replace:
             require_same(folder, begun_sites(folder), own, whole=True)
+        log.info(f"This centre's key is {(key := OwnKey(folder)).fingerprint}.")
 
         def prepare(plan: bytes) -> Centre:
-            start = agreed(plan, method, chosen)
-            if any(site.crop for site in own) and not start.recipe.settings.crop:
-                raise InputError(
-                    "A site asks for cropping, but the federation was begun without "
-                    "--crop. Put crop = false in its site.toml, or ask for a restart."
-                )
-            centre = Centre(admit(start, own, False, new_classes), own, folder, kept)
+            start = _admitted(agreed(plan, method, chosen), own, new_classes)
+            wanted = trusted if secure or trusted else None
+            centre = _centre(start, plan, own, folder, kept, wanted)
+            if replace:
+                centre.replace_sites(merged=bool(counted_in(plan)))
             centre.catch_up(counted_in(plan))
             return centre
 
-        _attend(invitation, _Guest(prepare), folder)
+        _attend(invitation, _Guest(prepare, proof_of(card, key)), folder, replace)
         if not has_closed(folder):
             raise InputError(
                 f"This centre has already had its model, and {folder} does not hold "

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['serve']
 
-# %% ../../../nbs/8_federated/network/43_serving.ipynb #04765b3b
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #d0a4fc2b
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -19,16 +20,19 @@ from ...base.files import PathLike, locked
 from ...base.keywords import spelled_out
 from ...base.settings import convert, defaults, require
 from ..coordinator import Coordinator, Standing
-from ..messages import Refusal
-from .agreed_settings import announce, planned
+from ..messages import Late, Refusal
+from .agreed_settings import announce, is_secure, planned
 from medcl_nb.federated.network.invitations import (
     centre_names,
     ip_of,
+    is_loopback,
     prepare_flower,
     read_roster,
+    recognise,
     split_address,
     tls_file,
 )
+from ..privacy.secure_coordinator import SecureCoordinator
 from ...learning.model import Model
 from ...methods.contract import Method
 from ...methods.registry import RunOptions, chosen_settings
@@ -38,10 +42,11 @@ if TYPE_CHECKING:
 
 # %% ../../../nbs/8_federated/network/43_serving.ipynb #ed6d4e75
 @dataclass
-class _Rounds:
+class _Attendance:
     coordinator: Coordinator
     link: "Link"
-    start: Model
+    announce: Callable[[Sequence[Mapping[str, int]]], bytes]
+    recognise: Callable[[str, bytes], bool]
     wait: float
     centres: Sequence[str] = ()
     visits: dict[str, str] = field(default_factory=dict)
@@ -49,6 +54,7 @@ class _Rounds:
     answers: dict[str, bytes] = field(default_factory=dict)
     excused: set[str] = field(default_factory=set)
     refused: dict[str, str] = field(default_factory=dict)
+    stranded: set[str] = field(default_factory=set)  # refused through no fault
     deadline: float | None = None
     awaited: Sequence[str] = ()
 
@@ -74,13 +80,21 @@ class _Rounds:
             if not self.coordinator.standings[name].finished
         ]
 
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #1c4954ee
+_OTHER_KEY = (
+    "another key has used this invitation. Give the model folder with which this "
+    "centre began, or ask the coordinator for `medcl invite --renew`"
+)
+
+
+class _Listening(_Attendance):
     def _plan(self, name: str) -> bytes:
         tasks = [task for task in self.coordinator.hub.tasks if task.centre == name]
         if name in self.answers:
             update = self.coordinator.check(name, self.answers[name])[0]
             if update and update.task not in tasks:
                 tasks.append(update.task)
-        return announce(self.start, [task.counts for task in tasks])
+        return self.announce([task.counts for task in tasks])
 
     def _send(self, name: str, kind: str, content: bytes = b"") -> None:
         self.link.send(name, kind, content)
@@ -101,11 +115,17 @@ class _Rounds:
         try:
             if (content := self.link.reply(name)) is None:
                 return
+            if (kind := self.asked.pop(name)) == "plan":
+                if not self.recognise(name, content):
+                    log.warning(f"Turned away {name}: {_OTHER_KEY}.")
+                    return self._send(name, "refused", _OTHER_KEY.encode())
             self.refused.pop(name, None)
-            if self.asked.pop(name) == "offer":
+            if kind == "offer":
                 self.coordinator.check(name, content)
                 self.answers[name] = content
                 self.excused.discard(name)
+        except Late:
+            return
         except Refusal as reason:
             log.warning(f"Refused the update of {name}: {reason}.")
             self._refuse(name, str(reason))
@@ -114,6 +134,8 @@ class _Rounds:
         self.refused[name] = reason
         self._send(name, "refused", reason.encode())
 
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #51849d66
+class _Merging(_Listening):
     def _merge(self, now: float) -> None:
         standings = self.coordinator.standings
         if receipts := [name for name in self.answers if standings[name].finished]:
@@ -121,10 +143,13 @@ class _Rounds:
             log.info(f"The final model is with {', '.join(sorted(receipts))}.")
         if not self.answers:
             return
-        missing = set(self._working()) - self.answers.keys() - self.excused
+        coordinator, merges = self.coordinator, self.coordinator.merges
+        expected = set(filter(coordinator.expects, self._working()))
+        missing = expected - self.answers.keys() - self.excused
         if self.deadline is None:
             self.deadline = now + self.wait
-        if missing and now < self.deadline:
+        busy = coordinator.patient and not missing.isdisjoint(self.visits)
+        if busy or missing and now < self.deadline:
             return
         if missing:
             log.warning(f"Going on without {', '.join(sorted(missing))}.")
@@ -132,16 +157,29 @@ class _Rounds:
         for name, reason in twins.items():
             self._refuse(name, reason)
         merged = ", ".join(sorted(self.answers.keys() - twins.keys()))
-        log.info(f"Exchange {self.coordinator.merges}, with {merged}.")
+        if coordinator.merges > merges:
+            log.info(f"Exchange {coordinator.merges}, with {merged}.")
         self.answers, self.deadline = {}, None
         self.excused |= missing
 
+    def _strand(self) -> None:
+        if reason := self.coordinator.obstacle(working := self._working()):
+            log.warning(f"Leaving out {', '.join(working)}: {reason}.")
+            self.stranded.update(working)
+            for name in working:
+                self.answers.pop(name, None)
+                self.refused[name] = reason
+        for name in self.visits.keys() & self.refused.keys() - self.asked.keys():
+            self._refuse(name, self.refused[name])
+
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #01136195
+class _Rounds(_Merging):
     def _offer(self) -> None:
         working = self._working()
         for name in self.visits.keys() - self.asked.keys() - self.answers.keys():
             if self.coordinator.standings[name].closed:
                 self._send(name, "done")
-            elif name in working or not working:
+            elif (name in working or not working) and self.coordinator.expects(name):
                 self._send(name, "offer", self.coordinator.offer(name))
         owing = working or self._owing()
         absent = [name for name in owing if name not in self.visits]
@@ -158,17 +196,18 @@ class _Rounds:
         for name in [name for name in self.asked if self.asked[name] != "refused"]:
             self._collect(name)
         self._merge(now)
+        self._strand()
         self._offer()
         return bool(self._owing())
 
-# %% ../../../nbs/8_federated/network/43_serving.ipynb #7e588b1b
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #ab7f7588
 def _binding(address: str, listen: str | None) -> tuple[str, int]:
     host, port = split_address(address)
     if listen is not None:
         return (listen, port) if ip_of(listen) else split_address(listen)
-    if (ip := ip_of(host)) and ip.is_loopback:
+    if ip_of(host) and is_loopback(host):
         return host, port
-    if host != "localhost":
+    if not is_loopback(host):
         log.warning(
             f"Only this machine can connect. For centres to reach {address}, add "
             "--listen with the IP address to listen on, or 0.0.0.0 for all."
@@ -176,11 +215,16 @@ def _binding(address: str, listen: str | None) -> tuple[str, int]:
     return "127.0.0.1", port
 
 
-def _admitted(folder: Path, without: Sequence[str]) -> dict[str, str]:
-    keys = read_roster(folder).centres
-    for name in without:
+def _known(folder: Path, centres: str | Sequence[str]) -> list[str]:
+    keys, names = read_roster(folder).centres, centre_names(centres)
+    for name in names:
         if name not in keys:
             raise InputError(f"{folder} has no centre {name}. {choices(name, keys)}")
+    return names
+
+
+def _admitted(folder: Path, without: Sequence[str]) -> dict[str, str]:
+    keys = read_roster(folder).centres
     return {name: key for name, key in keys.items() if name not in without}
 
 
@@ -188,13 +232,35 @@ def _table(rounds: _Rounds) -> pd.DataFrame:
     rows = []
     for name, at in sorted(rounds.coordinator.standings.items()):
         reason = rounds.refused.get(name)
-        status = f"refused: {reason}" if reason else "left out"
-        rows.append(
-            (name, at.task, at.sent, at.received, "ok" if at.closed else status)
-        )
+        status = "ok" if at.closed else "forgotten" if at.left else "left out"
+        if reason and not at.closed:
+            status = f"{status if name in rounds.stranded else 'refused'}: {reason}"
+        rows.append((name, at.task, at.sent, at.received, status))
     return pd.DataFrame(rows, columns=["centre", "tasks", "sent", "received", "status"])
 
 # %% ../../../nbs/8_federated/network/43_serving.ipynb #05ede9f1
+def _coordinator(folder: Path, start: Model) -> Coordinator:
+    names, private = list(read_roster(folder).centres), folder / "private"
+    path, updates = private / "hub.safetensors", private / "updates"
+    if is_secure(folder):
+        return SecureCoordinator(start, names, path)
+    return Coordinator(start, names, path, updates=updates)
+
+
+def _run(rounds: _Rounds, admitted: Callable[[], Mapping[str, str]]) -> None:
+    rounds.admit(keys := admitted())
+    while rounds.step(time.monotonic()):
+        time.sleep(0.1)
+        if (now := admitted()) != keys:
+            rounds.admit(keys := now)
+    parting = time.monotonic() + 5  # for the last words to be fetched
+    while rounds.link.visits() and time.monotonic() < parting:
+        time.sleep(0.1)
+    if rounds.stranded and not rounds.coordinator.hub.tasks:
+        reason = rounds.refused.get(min(rounds.stranded))
+        raise InputError(f"No model was made: {reason}.")
+
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #1a77a1c4
 @spelled_out
 def serve(
     folder: PathLike,
@@ -204,37 +270,41 @@ def serve(
     listen: str | None = None,
     wait: float | None = None,
     without: str | Sequence[str] = (),
+    secure: bool = False,
+    update: str | Sequence[str] = (),
+    forget: str | Sequence[str] = (),
     profile: str | None = None,
     set: Mapping[str, Any] | None = None,
     **settings: Unpack[RunOptions],
 ) -> pd.DataFrame:
     """Coordinate the federation in `folder` until its centres have their models.
 
-    `settings` are as for `Learner`; `from_model` gives a model's. The table has
-    each centre's tasks learned, bytes sent and received, and status.
+    `settings` are as for `Learner`; `from_model` gives a model's. What the centres
+    in `update` and `forget` have sent is deleted, and only the former send anew. The
+    table has each centre's tasks learned, bytes sent and received, and status.
     """
     prepare_flower()
     from medcl_nb.federated.network.flower import listening
 
-    folder, without = Path(folder), centre_names(without)
+    folder = Path(folder)
+    without, update, forget = (_known(folder, one) for one in (without, update, forget))
+    require(not {*update} & {*forget}, "update", update, "other centres than --forget")
     wait = convert("wait", defaults()["round_wait"] if wait is None else wait, float)
     require(wait >= 0, "wait", wait, "0 or more")
-    roster, keys = read_roster(folder), _admitted(folder, without)
-    host, port = _binding(roster.address, listen)
+    host, port = _binding(read_roster(folder).address, listen)
     with locked(folder):
         chosen = chosen_settings(settings, set)
-        start = planned(folder, method, profile, chosen, from_model)
-        hub = folder / "private" / "hub.safetensors"
-        coordinator = Coordinator(start, list(roster.centres), hub)
-        with listening(host, port, tls_file(folder), keys) as link:
-            log.info(f"Serving {start.recipe.name} on {host}, port {port}, over TLS.")
-            rounds = _Rounds(coordinator, link, start, wait)
-            rounds.admit(keys)
-            while rounds.step(time.monotonic()):
-                time.sleep(0.1)
-                if (now := _admitted(folder, without)) != keys:
-                    rounds.admit(keys := now)
-            parting = time.monotonic() + 5  # for the last words to be fetched
-            while link.visits() and time.monotonic() < parting:
-                time.sleep(0.1)
+        start = planned(folder, method, profile, chosen, from_model, secure)
+        coordinator, secure = _coordinator(folder, start), is_secure(folder)
+        if update or forget:
+            coordinator.withdraw(update, forget)
+            log.info(f"Deleted what {', '.join(update + forget)} had sent.")
+        without += [name for name, at in coordinator.standings.items() if at.left]
+        admitted = partial(_admitted, folder, without)
+        with listening(host, port, tls_file(folder), admitted()) as link:
+            name = f"{start.recipe.name}, securely," if secure else start.recipe.name
+            log.info(f"Serving {name} on {host}, port {port}, over TLS.")
+            plan = partial(announce, start, secure=secure)
+            rounds = _Rounds(coordinator, link, plan, partial(recognise, folder), wait)
+            _run(rounds, admitted)
     return _table(rounds)
