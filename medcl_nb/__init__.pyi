@@ -11,6 +11,7 @@ from .data.sites import Site as Site
 from .federated.network.invitations import invite as invite
 from .federated.network.joining import join as join
 from .federated.network.serving import serve as serve
+from .federated.privacy.keys import key as key
 from .federated.simulation import federate as federate
 from .learning.check_method import check_method as check_method
 from .learning.compare import compare as compare

@@ -21,6 +21,7 @@ gc.set_threshold(50_000)
 PRELOADED = [
     "pytest",
     "matplotlib.pyplot",
+    "medcl_nb.federated.network.flower",
     "medcl_nb.learning.learner",
     "medcl_nb.models.checkpoints",
     "nbdev.test",

@@ -116,7 +116,7 @@ def _compare(given: _Given) -> int:
     say(f"Report: {Path(given['out']) / 'report.html'}")
     return 3 if comparison.failures else 0
 
-# %% ../../nbs/9_apps/04_cli.ipynb #a1b1b7f8
+# %% ../../nbs/9_apps/04_cli.ipynb #256e04d0
 def _holds(folder: str, learner: "Learner") -> None:
     sites, classes = ", ".join(learner.sites), listing(learner.classes)
     say(f"{folder} has learned {sites}. Classes: {classes}.")
@@ -140,6 +140,10 @@ def _serve(given: _Given) -> int:
     table = medcl_nb.serve(given.pop("dir"), **given)
     say(table.to_string(index=False))
     return 3 if table["status"].str.startswith("refused").any() else 0
+
+
+def _key(given: _Given) -> None:
+    say(medcl_nb.key(given["model"]))
 
 
 def _join(given: _Given) -> None:
@@ -252,7 +256,7 @@ def _bench(given: _Given) -> None:
     for name, share in measured["share_of_peak"].items():
         say(f"{name} in fp32 reaches {share:.0%} of the matrix-product peak")
 
-# %% ../../nbs/9_apps/04_cli.ipynb #5c158e60
+# %% ../../nbs/9_apps/04_cli.ipynb #9d26430c
 _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "demo": _demo,
     "check": _check,
@@ -272,6 +276,7 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "federate": _federate,
     "invite": _invite,
     "serve": _serve,
+    "key": _key,
     "join": _join,
     "experiment": _experiment,
     "bench": _bench,

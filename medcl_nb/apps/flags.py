@@ -254,7 +254,7 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #af02631b
+# %% ../../nbs/9_apps/03_flags.ipynb #9c2b1c71
 _COMMANDS |= {
     "compare": (
         "Run several methods on the same splits, or rank encoders. Resumes.",
@@ -288,6 +288,7 @@ _COMMANDS |= {
                 metavar="SITE,SITE",
             ),
             "pace": _flag("the time that each centre's round takes", metavar="1,3"),
+            "secure": _flag("the coordinator sees only totals of three or more", bool),
         }
         | _BY
         | LEARNER
@@ -296,7 +297,8 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #7fee6096
+# %% ../../nbs/9_apps/03_flags.ipynb #d67f28b3
+_NAMES: dict[str, Any] = {"metavar": "A,B", "action": _Joining}
 _COMMANDS |= {
     "invite": (
         "Make a federation's certificate, and an invitation for each centre.",
@@ -322,15 +324,28 @@ _COMMANDS |= {
                 float,
                 metavar="SECONDS",
             ),
-            "without": _flag("neither admit nor wait for these centres", metavar="A,B"),
+            "without": _flag("neither admit nor wait for these centres", **_NAMES),
+            "secure": _flag("see only totals over three centres or more", bool),
+            "update": _flag("delete these centres' shares; they send anew", **_NAMES),
+            "forget": _flag("delete these centres' shares; they leave", **_NAMES),
             "crop": SITE["crop"],
         }
         | {name: flag for name, flag in LEARNER.items() if name not in CACHE},
     ),
+}
+
+# %% ../../nbs/9_apps/03_flags.ipynb #1f98eaa3
+_COMMANDS |= {
+    "key": ("Show the fingerprint of a centre's key, made here if new.", "model", {}),
     "join": (
         "Learn this centre's sites in order with a federation. Resumes.",
         "invitation model site+",
-        MODEL
+        {
+            "secure": _flag("stop unless only masked numbers leave", bool),
+            "trust": _flag("mask only with these keys' fingerprints", **_NAMES),
+            "replace": _flag("these sites take the place of the earlier ones", bool),
+        }
+        | MODEL
         | CACHE
         | {name: LEARNER[name] for name in ("text_columns", "limit")}
         | {"set": LEARNER["set"] | {"help": "stop unless the federation has this"}}
