@@ -5,39 +5,44 @@
 # %% auto #0
 __all__ = ['Risk', 'Names', 'question_of', 'require_patients', 'calibrate_site']
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #bcd742c0
-from collections.abc import Mapping, Sequence
+# %% ../../nbs/7_learning/13_calibrating.ipynb #c47822ef
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from .judging import basis_of, blank_fields, strangeness, unlike_sites
+from numpy.typing import NDArray
 
 from ..base.errors import InputError, choices, listing, log
-from ..base.settings import convert
+from ..base.settings import convert, require
 from ..data.batches import Loader
 from ..data.labels import class_key, parse_label_map
 from ..data.sites import Site
-from .feature_profiles import Appearances, patient_numbers
+from medcl_nb.learning.feature_profiles import (
+    Appearances,
+    patient_numbers,
+    with_field_profile,
+)
+from .judging import basis_of, blank_fields, strangeness, unlike_sites
 from medcl_nb.learning.model import (
     Model,
-    digests,
+    learned_at,
     pictures_digest,
-    spell_as,
+    same_sites,
     split_of,
     weights_digest,
 )
 from .probabilities import answers
 from .stage import lesson_cases
-from ..scoring.decisions import Per, Question, screening_scores
+from ..scoring.decisions import Per, Question, asked_of, screening_scores
 from ..trust.operating_point import check_sensitivity, fit_operating_point
-from ..trust.referral import check_risk, fit_rules
+from ..trust.referral import Rule, check_risk, fit_rules
 from ..trust.site_calibration import Calibration
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #3d865f40
+# %% ../../nbs/7_learning/13_calibrating.ipynb #4140748a
 Risk = float | str | Mapping[str, Any]
 Names = str | Sequence[str | int]
 
@@ -52,16 +57,16 @@ def _class_named(typed: object, classes: Sequence[str]) -> str:
 
 
 def question_of(
-    classes: Sequence[str], positive: Names, per: Per = "image"
+    classes: Sequence[str], positive: Names, per: Per = "image", exclusive: bool = True
 ) -> Question:
-    """The question whether a case is of one of the `positive` ones among `classes`."""
+    """The question whether a case has one of the `positive` ones among `classes`."""
     if isinstance(positive, str | int):  # a class's own name may hold a comma
         whole = class_key(str(positive)) in map(class_key, classes)
         positive = (
             [positive] if whole else [one.strip() for one in str(positive).split(",")]
         )
     named = {_class_named(one, classes) for one in positive}
-    if not 0 < len(named) < len(classes):
+    if not named or (exclusive and len(named) == len(classes)):
         raise InputError(
             f"--positive must name some but not all of {listing(classes)}."
         )
@@ -79,36 +84,55 @@ def require_patients(site: Site, per: Per) -> None:
             "--per patient needs one. See --patient-column and --patient-pattern."
         )
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #c8c073bc
-def _share(typed: Any) -> float:
+# %% ../../nbs/7_learning/13_calibrating.ipynb #0797c192
+def _share(typed: Any, check: Callable[[float], None]) -> float:
     with suppress(ValueError):
         typed = float(typed) if isinstance(typed, str) else typed
-    check_risk(typed)
+    check(typed)
     return float(typed)
 
 
-def _risks(classes: Sequence[str], risk: Risk) -> tuple[float, ...]:
-    if isinstance(risk, str) and "=" in risk:
-        risk = parse_label_map(risk)
-    if not isinstance(risk, Mapping):
-        return (_share(risk),) * len(classes)
-    named = {_class_named(name, classes): _share(risk[name]) for name in risk}
-    return tuple(named.get(name, 0.1) for name in classes)
+def _by_name(classes: Sequence[str], typed: Risk | None) -> dict[str, Any]:
+    """The numbers in `A=0.1,B=0.2`; none, if one number holds for all."""
+    if isinstance(typed, str) and "=" in typed:
+        typed = parse_label_map(typed)
+    pairs = typed.items() if isinstance(typed, Mapping) else ()
+    return {_class_named(name, classes): value for name, value in pairs}
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #560e4ec7
+
+def _risks(classes: Sequence[str], risk: Risk) -> tuple[float, ...]:
+    named = _by_name(classes, risk)
+    rest = 0.1 if named or isinstance(risk, Mapping) else risk
+    return tuple(_share(named.get(name, rest), check_risk) for name in classes)
+
+# %% ../../nbs/7_learning/13_calibrating.ipynb #5b98f249
+def _untaught(model: Model, site: Site, cases: pd.DataFrame) -> pd.DataFrame:
+    """`cases` without the patients of whom the model has learned a picture."""
+    taught, patients = learned_at(model, cases), patient_numbers(cases)
+    met = np.isin(patients, patients[taught != ""])
+    if met.any():
+        note = (
+            f"{site.name}: {met.sum()} of {len(cases)} images are of patients whom the "
+            f"model learned as {listing(sorted(set(taught) - {''}))}"
+        )
+        if met.all():
+            raise InputError(f"{note}. Give that whole site, or new patients.")
+        log.warning(f"{note}. They would flatter the calibration, and are left out.")
+    return cases[~met]
+
+
 def _unseen(model: Model, site: Site) -> tuple[str, pd.DataFrame]:
     """The model's name for a checked site, and the cases that it never met."""
     cases = model.cases(site)
-    digest, split_digest = digests(cases)
-    same = [old for old in model.sites if old.digest == digest]
+    same = same_sites(model, cases)
     named = [old for old in model.sites if old.name == site.name]
-    if not same + named:
-        return site.name, cases
-    if any(old.split_digest != split_digest for old in same) or (
+    if not (same or named):
+        return site.name, _untaught(model, site, cases)
+    if not all(same.values()) or (
         not same and split_of(site) != (named[0].split_seed, named[0].test_share)
     ):
         raise InputError(
-            f"The model learned {(same or named)[0].name} under another split or other "
+            f"The model learned {[*same, site.name][0]} under another split or other "
             "labels, so these test cases may be its training images. Open the site as "
             "it was learned, or calibrate on new patients."
         )
@@ -118,18 +142,14 @@ def _unseen(model: Model, site: Site) -> tuple[str, pd.DataFrame]:
             "split. If all these patients are new, give them another --name to use "
             "them all."
         )
-    return (named or same)[-1].name, cases[cases["split"] == "test"]
+    tests = _untaught(model, site, cases[cases["split"] == "test"])
+    return site.name if named else [*same][-1], tests
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #874be8b4
+# %% ../../nbs/7_learning/13_calibrating.ipynb #6962963d
 def _learned(model: Model, site: Site) -> pd.DataFrame | None:
     """The cases that `model` learned of a checked site, if it can leave them out."""
-    digest, split = digests(site.cases)
-    same = [old for old in model.sites if old.digest == digest]
-    if (
-        model.exported
-        or not model.method.leaves_out
-        or [old.split_digest for old in same] != [split]
-    ):
+    same = list(same_sites(model, model.cases(site)).values())
+    if model.exported or not model.method.leaves_out or same != [True]:
         return None
     cases = lesson_cases(model, site)[1]
     order = np.argsort(patient_numbers(cases), kind="stable")
@@ -142,45 +162,56 @@ def _left_out(model: Model, loader: Loader, cases: pd.DataFrame) -> pd.DataFrame
     patients = torch.from_numpy(patient_numbers(cases)).to(loader.device)
     with method.backbone.running(settings.precision, cache=loader.cache):
         logits = method.left_out(loader.batches(cases, settings.batch_size), patients)
+    values = method.target.probabilities(logits.double().cpu().numpy())
     columns = [f"p_{name}" for name in model.classes]
-    return pd.DataFrame(logits.double().softmax(1).cpu().numpy(), columns=columns)
+    return pd.DataFrame(values, columns=columns)
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #9a8e642f
-def _calibration(
-    model: Model,
-    name: str,
-    cases: pd.DataFrame,
-    table: pd.DataFrame,
-    risks: tuple[float, ...],
-) -> Calibration:
-    """The calibration for site `name`, from its cases and the model's answers."""
-    classes, labels = model.classes_of(name), spell_as(model.classes, cases["label"])
-    lacking, known = sorted(set(labels) - set(classes)), labels.isin(classes).to_numpy()
-    if not known.any():
-        raise InputError(
-            f"{name} has the classes {listing(lacking)}, and the model has "
-            f"{listing(classes)}. Map them with --labels."
-        )
-    values = table[[f"p_{one}" for one in classes]].to_numpy()[known]
-    targets = labels[known].map(classes.index).to_numpy(int)
-    (rule,) = fit_rules(values, targets, patient_numbers(cases)[known], [risks])
+# %% ../../nbs/7_learning/13_calibrating.ipynb #fd637f54
+def _unruled(model: Model, name: str, cases: pd.DataFrame) -> Calibration:
+    """What a calibration notes of site `name` and its cases."""
     bases = basis_of(model, cases).value_counts(True)
     blanks = blank_fields(model, cases).mean()
     return Calibration(
         name,
-        rule,
-        tuple(classes),
-        tuple(lacking),
-        tuple(sorted(bases.index[bases > 0.1])),
-        images=int(known.sum()),
-        without_patient=int((cases["patient"][known] == "").sum()),
-        referred=float((rule.sets(values).sum(1) != 1).mean()),
+        Rule(0.1, 1.0, (), ()),
+        classes=(),
+        lacking=(),
+        bases=tuple(sorted(bases.index[bases > 0.1])),
+        images=len(cases),
+        without_patient=int((cases["patient"] == "").sum()),
+        referred=0.0,
         cases=pictures_digest(cases),
         weights=weights_digest(model),
         fields=tuple(blanks.index[blanks <= 0.1]),
     )
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #0f4d64e4
+
+def _with_rule(
+    model: Model, start: Calibration, rows: pd.DataFrame, risks: tuple[float, ...]
+) -> Calibration:
+    """`start` with a rule, from `rows` of cases and the model's answers."""
+    classes = model.classes_of(start.site)
+    lacking = sorted(set(rows["label"]) - set(classes))
+    known = rows["label"].isin(classes).to_numpy()
+    if not known.any():
+        raise InputError(
+            f"{start.site} has the classes {listing(lacking)}, and the model has "
+            f"{listing(classes)}. Map them with --labels."
+        )
+    values = rows[[f"p_{one}" for one in classes]].to_numpy()[known]
+    targets = rows["label"][known].map(classes.index).to_numpy(int)
+    (rule,) = fit_rules(values, targets, patient_numbers(rows)[known], [risks])
+    return replace(
+        start,
+        rule=rule,
+        classes=tuple(classes),
+        lacking=tuple(lacking),
+        images=int(known.sum()),
+        without_patient=int((rows["patient"][known] == "").sum()),
+        referred=float((rule.sets(values).sum(1) != 1).mean()),
+    )
+
+# %% ../../nbs/7_learning/13_calibrating.ipynb #3a586caf
 def _profiled(model: Model, name: str, cases: pd.DataFrame, seen: Appearances) -> Model:
     profiles = dict(model.feature_profiles)
     if name not in profiles or name not in {old.name for old in model.sites}:
@@ -191,46 +222,114 @@ def _profiled(model: Model, name: str, cases: pd.DataFrame, seen: Appearances) -
             )
         if profile := seen.profile(cases):
             profiles[name] = profile
-    return replace(model, feature_profiles=profiles)
+    model = replace(model, feature_profiles=profiles)
+    lacking = {old.name for old in model.sites} - model.field_profiles.keys()
+    erased = name in lacking and name in model.ledgers  # when a patient withdrew
+    return with_field_profile(model, name, cases) if erased else model
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #cfa21473
-def _screening(
-    model: Model,
-    name: str,
-    positive: Names | None,
-    sensitivity: float | None,
-    per: Per | None,
-) -> tuple[Question, float] | None:
-    """What is asked, completed from the site's operating point or the latest."""
-    points = {old.site: old.point for old in model.calibrations if old.point}
-    if old := points.get(name) or points.get(next(reversed(points), "")):
-        positive = old.question.positive if positive is None else positive
-        per = per or old.question.per
-    if sensitivity is None and positive is not None:
-        sensitivity = old.sensitivity if old else 0.9
-    if positive is None or sensitivity is None:
-        if per or sensitivity is not None:
-            raise InputError("--sensitivity and --per need the classes of --positive.")
-        return None
-    check_sensitivity(sensitivity)
-    return question_of(model.classes_of(name), positive, per or "image"), sensitivity
+# %% ../../nbs/7_learning/13_calibrating.ipynb #3b603a20
+@dataclass(frozen=True)
+class _Asked:
+    """What the user asks of a calibration, and the earlier one that completes it."""
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #c6568f69
+    risk: Risk
+    positive: Names | None
+    sensitivity: Risk | None
+    per: Per | None
+    old: Calibration | None
+
+
+_Fit = Callable[[Calibration, pd.DataFrame, NDArray[np.bool_]], Calibration]
+
+
+def _of_classes(model: Model, name: str, asked: _Asked) -> _Fit:
+    """Check what is asked; give the step that fits it to the answers."""
+    classes, old = model.classes_of(name), asked.old and asked.old.point
+    risks, positive, question = _risks(classes, asked.risk), asked.positive, None
+    positive = old.question.positive if old and positive is None else positive
+    typed = asked.sensitivity
+    usual = old.sensitivity if old else 0.9
+    wanted = _share(usual if typed is None else typed, check_sensitivity)
+    if positive is not None:
+        question = question_of(classes, positive, asked.per or "image")
+    elif asked.per or typed is not None:
+        raise InputError("--sensitivity and --per need the classes of --positive.")
+
+    def fit(start: Calibration, rows: pd.DataFrame, unfit: Any) -> Calibration:
+        found = _with_rule(model, start, rows, risks)
+        if question is None:
+            return found
+        rows = rows.assign(screening_score=screening_scores(rows, question.positive))
+        unfit = unfit | ~rows["label"].isin(classes).to_numpy()
+        return replace(found, point=fit_operating_point(question, rows, unfit, wanted))
+
+    return fit
+
+# %% ../../nbs/7_learning/13_calibrating.ipynb #584e4b88
+def _sensitivities(model: Model, asked: _Asked) -> tuple[dict[str, float], set[str]]:
+    """Each finding's sensitivity, and which findings the user named."""
+    classes, points = sorted(model.classes), asked.old.points if asked.old else ()
+    wanted = {one.question.positive[0]: one.sensitivity for one in points}
+    typed = _by_name(classes, asked.sensitivity)
+    named = set(typed)
+    if asked.positive is not None:
+        named |= set(question_of(classes, asked.positive, exclusive=False).positive)
+    for name in named or list(wanted) or classes:
+        given = typed.get(name) if typed else asked.sensitivity
+        given = wanted.get(name, 0.9) if given is None else given
+        wanted[name] = _share(given, check_sensitivity)
+    return dict(sorted(wanted.items())), named
+
+
+def _of_findings(model: Model, name: str, asked: _Asked) -> _Fit:
+    require(
+        asked.risk == 0.1, "risk", asked.risk, "left out: findings take --sensitivity"
+    )
+    wanted, named = _sensitivities(model, asked)
+    per = convert("per", asked.per or "image", Per)
+
+    def fit(start: Calibration, rows: pd.DataFrame, unfit: Any) -> Calibration:
+        points, refusals = [], {}
+        for finding, sensitivity in wanted.items():
+            own, question = asked_of(rows, finding), Question((finding,), per)
+            try:
+                points.append(
+                    fit_operating_point(question, own, unfit[own.index], sensitivity)
+                )
+            except InputError as error:
+                refusals[finding] = f"{finding} at {name}: {error}"
+        for finding, refusal in refusals.items():
+            if finding in named or not points:
+                raise InputError(refusal)
+        if refusals:
+            log.warning(
+                f"{name} has too few positive patients for an operating point of: "
+                f"{listing(refusals)}."
+            )
+        return replace(start, points=tuple(points))
+
+    return fit
+
+# %% ../../nbs/7_learning/13_calibrating.ipynb #e84c4cca
 def calibrate_site(
     model: Model,
     loader: Loader,
     site: Site,
     risk: Risk,
     positive: Names | None = None,
-    sensitivity: float | None = None,
+    sensitivity: Risk | None = None,
     per: Per | None = None,
 ) -> Model:
     """`model` with a calibration for a checked site, in place of any earlier one."""
+    target = model.method.target
+    target.require("calibrate")
     name, cases = _unseen(model, site)
-    risks = _risks(model.classes_of(name), risk)
-    asked = _screening(model, name, positive, sensitivity, per)
-    if asked:
-        require_patients(site, asked[0].per)
+    asking = {one.site: one for one in model.calibrations if one.question}
+    old = asking.get(name) or asking.get(next(reversed(asking), ""))
+    per = per or (old.question.per if old and old.question else None)
+    asked = _Asked(risk, positive, sensitivity, per, old)
+    fit = (_of_classes if target.exclusive else _of_findings)(model, name, asked)
+    require_patients(site, per or "image")
     learned = _learned(model, site)
     if learned is not None:
         cases = learned
@@ -242,23 +341,10 @@ def calibrate_site(
     table = answers(model, loader, cases, f"calibrating on {name}", None, name, seen)
     if learned is not None:
         table = _left_out(model, loader, cases)
-    calibration = replace(
-        _calibration(model, name, cases, table, risks), left_out=learned is not None
-    )
+    start = replace(_unruled(model, name, cases), left_out=learned is not None)
     model = _profiled(model, name, cases, seen)
-    if asked:
-        question, wanted = asked
-        faults = strangeness(model, cases, seen, name)
-        labels = spell_as(model.classes, cases["label"])
-        unfit = (
-            np.any([one != "" for one in faults], axis=0)
-            | ~labels.isin(calibration.classes).to_numpy()
-        )
-        rows = cases.assign(
-            label=labels, screening_score=screening_scores(table, question.positive)
-        )
-        calibration = replace(
-            calibration, point=fit_operating_point(question, rows, unfit, wanted)
-        )
-    others = [old for old in model.calibrations if old.site != name]
-    return replace(model, calibrations=(*others, calibration))
+    unfit = np.any([one != "" for one in strangeness(model, cases, seen, name)], axis=0)
+    truth = target.truth(target.spelled(model.classes, cases["label"]), model.classes)
+    rows = cases.drop(columns="label").join([truth, table.filter(regex="^p_")])
+    others = [one for one in model.calibrations if one.site != name]
+    return replace(model, calibrations=(*others, fit(start, rows, unfit)))

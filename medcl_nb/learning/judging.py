@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['blank_fields', 'basis_of', 'unlike_sites', 'strangeness', 'BaseReferee']
 
-# %% ../../nbs/7_learning/12_judging.ipynb #b3146bde
+# %% ../../nbs/7_learning/12_judging.ipynb #9e784ea9
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -17,7 +18,8 @@ from ..base.errors import InputError, choices, listing, log
 from .answer_sheet import head_notice
 from .knowledge import Knowledge
 from .observations import Observations, poor_images
-from ..scoring.decisions import Per, Question, screening_scores
+from ..scoring.decisions import Per, Question, decide_each, screening_scores
+from ..trust.operating_point import OperatingPoint
 from ..trust.referral import tempered
 from ..trust.site_calibration import Calibration
 from ..trust.unusual_fields import unusual_fields
@@ -124,7 +126,7 @@ def _warn_of_strangers(
             "promises nothing for them. Choose another with --site."
         )
 
-# %% ../../nbs/7_learning/12_judging.ipynb #f8a09072
+# %% ../../nbs/7_learning/12_judging.ipynb #0c47ecc2
 def _chosen(model: Knowledge, site: str | None) -> Calibration | None:
     kept = {calibration.site: calibration for calibration in model.calibrations}
     names = list(dict.fromkeys([*(old.name for old in model.sites), *kept]))
@@ -136,7 +138,8 @@ def _chosen(model: Knowledge, site: str | None) -> Calibration | None:
 def _staleness(model: Knowledge, calibration: Calibration) -> str:
     if calibration.weights != model.digest:
         return "the weights have changed since"
-    if list(calibration.classes) != model.classes_of(calibration.site):
+    ruled = model.classes_of(calibration.site) if model.method.target.exclusive else []
+    if list(calibration.classes) != ruled:
         return "it lacks a class of the model"
     return ""
 
@@ -153,6 +156,15 @@ def _notice(chosen: Calibration | None, staleness: str, site: str | None) -> str
             f"The calibration for {chosen.site} is stale: {staleness}. "
             "It is not applied. Run `medcl calibrate` again."
         )
+    if chosen.points:
+        each = (
+            f"{one.question.positive[0]} ({100 * one.sensitivity:g}%)"
+            for one in chosen.points
+        )
+        return (
+            f"Screening at the sensitivities calibrated for patients like those of "
+            f"{chosen.site}: {listing(each)}."
+        )
     parts = [
         f"Referring at risk {chosen.rule.risk:g}, as calibrated for patients "
         f"like those of {chosen.site}.",
@@ -162,7 +174,7 @@ def _notice(chosen: Calibration | None, staleness: str, site: str | None) -> str
     ]
     return " ".join(filter(None, parts))
 
-# %% ../../nbs/7_learning/12_judging.ipynb #4dd89644
+# %% ../../nbs/7_learning/12_judging.ipynb #906b68f2
 def _judge(
     model: Knowledge,
     calibration: Calibration | None,
@@ -181,7 +193,7 @@ def _judge(
     )
     faults = strangeness(model, cases, seen, site)
     doubts, gaps = [], []
-    judged = pd.Series(calibration is not None, table.index)
+    judged = pd.Series(bool(calibration and calibration.classes), table.index)
     if "refer" in table:  # the method has a rule of its own
         doubt = table.pop("refer")
         judged |= doubt.notna()
@@ -192,9 +204,10 @@ def _judge(
         doubts.append(table.pop("doubt").to_numpy(str))
         judged[:] = True
     remark = pd.Series("", table.index)
-    if calibration:
+    if calibration and calibration.classes:
         uncertain, remark = _apply(model, calibration, table)
         doubts.append(uncertain.to_numpy())
+    if calibration:
         gaps.append(_uncovered(calibration, basis, blank_fields(model, cases)))
     rows = zip(*faults, *doubts, *gaps, strict=True)
     reason = pd.Series(["; ".join(filter(None, row)) for row in rows], dtype=str)
@@ -205,7 +218,7 @@ def _judge(
     table["reason"] = reason.where(refer, remark).where(answered, "")
     return table, np.any([one != "" for one in (*faults, *gaps)], axis=0)
 
-# %% ../../nbs/7_learning/12_judging.ipynb #6f9c2a1f
+# %% ../../nbs/7_learning/12_judging.ipynb #5acb8ecf
 class _Terms:
     def __init__(
         self,
@@ -219,26 +232,71 @@ class _Terms:
         self.site = self.calibration.site if self.calibration else site
         notices = _notice(chosen, staleness, site), head_notice(model, self.site)
         self.notice = " ".join(notices).strip()
-        point = chosen and chosen.point
-        self.question = question or (point.question if point else None)
-        fits = (
-            point
-            and self.question
-            and point.question.positive == self.question.positive
-        )
-        self.point = point if fits else None
+        if "calibrate" in model.method.target.lacks:
+            self.notice = "Nothing bounds the model's errors."
+        self.question = question or (chosen.question if chosen else None)
+        self._points = chosen.every_point if chosen else ()
+        self.point = self.point_for(self.question.positive if self.question else ())
+
+    def point_for(self, positive: Sequence[str]) -> OperatingPoint | None:
+        """The operating point that looks for just these, if there is one."""
+        own = (one for one in self._points if one.question.positive == tuple(positive))
+        return next(own, None)
 
     def announce(self) -> Self:
         """Tell the user which calibration holds, if any."""
         (log.warning if self.stale else log.info)(self.notice)
         return self
 
-    def threshold(self, per: Per) -> float:
-        """The screening score from which a case is positive."""
-        return self.point.threshold(per) if self.point else 0.5
+    def threshold(self, per: Per, positive: Sequence[str] = ()) -> float:
+        """The score from which a case is positive; by default, for the question."""
+        point = self.point_for(positive) if positive else self.point
+        return point.threshold(per) if point else 0.5
 
-# %% ../../nbs/7_learning/12_judging.ipynb #1ae1d7d6
-class BaseReferee(_Terms):
+# %% ../../nbs/7_learning/12_judging.ipynb #a6f926ba
+class _Deciding(_Terms):
+    def asked(self) -> list[Question]:
+        """The questions that each have a threshold."""
+        if not (whole := self.question) or self.model.method.target.exclusive:
+            return [whole] if whole else []
+        return [replace(whole, positive=(name,)) for name in whole.positive]
+
+    def with_decisions(
+        self,
+        answers: pd.DataFrame,
+        rows: pd.DataFrame,
+        unfit: NDArray[np.bool_],
+        per: Per,
+    ) -> pd.DataFrame:
+        """Each case's `answers`, decided by its images' uncalibrated `rows`."""
+        question, target = self.question, self.model.method.target
+        if question is None:
+            return answers
+        promised = self.point if target.exclusive else self._points
+        unfit = unfit | (self.stale and bool(promised))
+        if target.exclusive:
+            if "screening_score" not in rows:
+                rows = rows.assign(
+                    screening_score=screening_scores(rows, question.positive)
+                )
+            decided = replace(question, per=per).decide(
+                rows, unfit, self.threshold(per)
+            )
+            if per == "image":  # an unfit image keeps its score
+                decided["screening_score"] = rows["screening_score"]
+            return answers.join(decided)
+        thresholds = {name: self.threshold(per, [name]) for name in question.positive}
+        names = sorted(self.model.classes)
+        values = answers[[f"p_{name}" for name in names]].copy()
+        decided = decide_each(rows, unfit, per, thresholds)
+        for name in thresholds:
+            said = decided[f"decision_{name}"].map({"positive": 1, "negative": 0})
+            values[f"p_{name}"] = said.fillna(values[f"p_{name}"])
+        named = target.answers(values.to_numpy(float), names)
+        return answers.assign(prediction=named["prediction"]).join(decided)
+
+# %% ../../nbs/7_learning/12_judging.ipynb #022183b4
+class BaseReferee(_Deciding):
     """Answers as `model` does for `site`, under its calibration, and refers."""
 
     def look(
@@ -251,7 +309,7 @@ class BaseReferee(_Terms):
         self, cases: pd.DataFrame, failures: dict[int, str] | None = None
     ) -> pd.DataFrame:
         """The answers, calibrated, with `refer`, `reason` and any decision."""
-        model, question = self.model, self.question
+        model = self.model
         own, seen = self.look(cases, failures)
         table, unfit = _judge(
             model, self.calibration, cases, own.copy(), seen, self.site
@@ -260,14 +318,7 @@ class BaseReferee(_Terms):
             table.loc[
                 (table["prediction"] != "") & (table["reason"] == ""), "reason"
             ] = "the calibration is stale"
-        if question is None:
-            return table
-        table["screening_score"] = screening_scores(own, question.positive)
-        unfit |= self.stale and self.point is not None
-        decided = replace(question, per="image").decide(
-            table, unfit, self.threshold("image")
-        )
-        return table.assign(decision=decided["decision"])
+        return self.with_decisions(table, own, unfit, "image")
 
     def predict(self, inputs: pd.DataFrame) -> pd.DataFrame:
         """The rows of `medcl predict` for a table from `list_inputs`."""

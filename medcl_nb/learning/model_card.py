@@ -45,7 +45,7 @@ def _require_own(manifest: Manifest, results: Results) -> None:
             "Run `medcl evaluate` on this one."
         )
 
-# %% ../../nbs/7_learning/21_model_card.ipynb #56043224
+# %% ../../nbs/7_learning/21_model_card.ipynb #d95c9a20
 def write_card(model: Model, out: PathLike, results: Results | None = None) -> None:
     """Write the card of a learned `model`, with the performance in its `results`."""
     manifest, loader = manifest_of(model), loader_for(model, None)
@@ -58,6 +58,10 @@ def write_card(model: Model, out: PathLike, results: Results | None = None) -> N
         synthetic=synthetic or (results is not None and results.synthetic),
         manifest=manifest,
         method=model.method,
+        images=sum(
+            site.training.get("images") or sum(site.counts.values())
+            for site in model.sites
+        ),
         settings={name: settings[name] for name in settings_in_use(model, settings)},
         stale=[
             one.site

@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['by_patient']
 
-# %% ../../nbs/7_learning/12_patient_rows.ipynb #09000ce9
-from dataclasses import replace
-
+# %% ../../nbs/7_learning/12_patient_rows.ipynb #1996b7d7
 import numpy as np
 import pandas as pd
-from .judging import BaseReferee
 
 from .answer_sheet import answer_table
+from .judging import BaseReferee
 from ..scoring.decisions import case_numbers
 
-# %% ../../nbs/7_learning/12_patient_rows.ipynb #0d1418cf
+# %% ../../nbs/7_learning/12_patient_rows.ipynb #b456f9e9
 def _together(texts: "pd.Series[str]") -> str:
     return "; ".join(
         dict.fromkeys(part for text in texts for part in text.split("; ") if part)
@@ -37,6 +35,7 @@ def by_patient(referee: BaseReferee, table: pd.DataFrame) -> pd.DataFrame:
         .agg(_together)
     )
     differ = table["prediction"].mask(failed).groupby(numbers).nunique() > 1
+    differ &= referee.model.method.target.exclusive
     reasons = pd.concat(
         [
             groups["reason"].agg(_together),
@@ -47,11 +46,6 @@ def by_patient(referee: BaseReferee, table: pd.DataFrame) -> pd.DataFrame:
     refer = groups["refer"].max().mask(differ | (status != ""), True)
     found = found.assign(refer=refer, reason=reasons.groupby(level=0).agg(_together))
     if referee.question:
-        question, unfit = (
-            replace(referee.question, per="patient"),
-            table["decision"] == "review",
-        )
-        found = found.join(
-            question.decide(table, unfit.to_numpy(), referee.threshold("patient"))
-        )
+        unfit = (table["decision"] == "review").to_numpy()
+        found = referee.with_decisions(found, table, unfit, "patient")
     return found.assign(status=status.where(status != "", "ok"))

@@ -28,7 +28,7 @@ from ..models.encoder import uses_bf16
 from ..scoring.decisions import Per
 from ..scoring.results import Results
 
-# %% ../../nbs/7_learning/14_prediction.ipynb #48299b14
+# %% ../../nbs/7_learning/14_prediction.ipynb #89f11dad
 def predict_inputs(
     model: Model,
     loader: Loader,
@@ -37,6 +37,7 @@ def predict_inputs(
     per: Per = "image",
 ) -> pd.DataFrame:
     """The rows of `medcl predict` for a table from `list_inputs`."""
+    model.method.target.require(f"--per {per}")
     referee = Referee(model, loader, site).announce()
     forecast(model, len(inputs))
     table = referee.predict(inputs)
@@ -66,12 +67,14 @@ def groups_of(sites: Sequence[Site], by: str | Sequence[str]) -> pd.DataFrame:
         raise InputError(f"No site has a column {nowhere[0]!r} to score by. {hint}")
     return pd.concat(tables).drop_duplicates(["site", "image"])
 
-# %% ../../nbs/7_learning/14_prediction.ipynb #14f46bee
+# %% ../../nbs/7_learning/14_prediction.ipynb #0f1124b6
 def labelled(
     site: Site, stage: int, cases: pd.DataFrame, found: pd.DataFrame
 ) -> pd.DataFrame:
     """The rows of `predictions.csv` for a site's `cases` and the answers to them."""
     facts = cases[["image", "patient", "label"]].assign(stage=stage, site=site.name)
+    if "doubt" in found:  # the target's own reason to refer
+        found = found.assign(refer=found["doubt"] != "", reason=found["doubt"])
     return pd.concat([facts, found], axis=1)
 
 
@@ -144,7 +147,7 @@ def _facts(model: Model, sites: Sequence[Site]) -> dict[str, Any]:
         "seconds": sum(stage["seconds"] for stage in training),
     }
 
-# %% ../../nbs/7_learning/14_prediction.ipynb #92c58037
+# %% ../../nbs/7_learning/14_prediction.ipynb #511e98d8
 def results_of(
     model: Model,
     sites: Sequence[Site],
@@ -176,11 +179,9 @@ def results_of(
     if "refer" in table:
         said = table["refer"].astype(str).map({"True": True, "False": False})
         table["refer"] = said.astype("boolean")
-    columns += [
-        name
-        for name in ("refer", "reason", "screening_score", "decision")
-        if name in table
-    ]
+    decisions = [f"decision_{name}" for name in classes]
+    judged = "refer", "reason", *decisions, "screening_score", "decision"
+    columns += [name for name in judged if name in table]
     if groups is not None:
         table = table.merge(groups, how="left", on=["site", "image"])
         columns += list(groups.columns.drop(["site", "image"]))

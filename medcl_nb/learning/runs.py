@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['run_sites', 'evaluate_sites']
 
-# %% ../../nbs/7_learning/16_runs.ipynb #e1b39263
+# %% ../../nbs/7_learning/16_runs.ipynb #bd37ce26
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -25,10 +26,11 @@ from .folder import load_model, save_model
 from .jobs import run_job
 from medcl_nb.learning.model import (
     Model,
-    digests,
+    learned_at,
     loader_for,
     pictures_digest,
     place,
+    same_sites,
     split_digest,
 )
 from medcl_nb.learning.prediction import (
@@ -126,19 +128,18 @@ def run_sites(
         on_first(results.save, out)
     return results, model
 
-# %% ../../nbs/7_learning/16_runs.ipynb #3467aefe
+# %% ../../nbs/7_learning/16_runs.ipynb #dae0e8a0
 def _question(model: Model, positive: Names | None, per: Per | None) -> Question | None:
     """What an evaluation asks: by default, what the latest operating point does."""
-    own = next(
-        (one.point.question for one in reversed(model.calibrations) if one.point), None
-    )
+    own = next(filter(None, (one.question for one in model.calibrations[::-1])), None)
     if positive is None and own is None:
         require(per is None, "per", per, "given with --positive")
         return None
+    model.method.target.require("--positive")
     asked = own.positive if own and positive is None else positive
-    return question_of(
-        sorted(model.classes), asked or (), per or (own.per if own else "image")
-    )
+    per = per or (own.per if own else "image")
+    exclusive = model.method.target.exclusive
+    return question_of(sorted(model.classes), asked or (), per, exclusive)
 
 
 def _refereed(
@@ -150,12 +151,36 @@ def _refereed(
     fitted = referee.calibration and referee.calibration.cases
     if fitted in (pictures_digest(cases), pictures_digest(site.cases)):
         note += " These very cases fitted it, so they cannot test it."
-    if referee.question and not referee.point:
-        note += " This question has no operating point, so positive begins at 0.5."
+    if unset := [one for one in referee.asked() if not referee.point_for(one.positive)]:
+        names = listing(name for one in unset for name in one.positive)
+        what = (
+            "This question has"
+            if referee.model.method.target.exclusive
+            else f"{names}:"
+        )
+        note += f" {what} no operating point, so positive begins at 0.5."
     log.warning(note)
     return labelled(site, 1, cases, referee.decide(cases)), note
 
-# %% ../../nbs/7_learning/16_runs.ipynb #31f4c737
+
+def _put(
+    question: Question, referees: Mapping[str, Referee], prevalence: float | None
+) -> dict[str, Any]:
+    """How results keep a question, with each site's threshold and promise."""
+    points = {name: one.point_for(question.positive) for name, one in referees.items()}
+    return asdict(question) | {
+        "positive": list(question.positive),
+        "thresholds": {
+            name: one.threshold(question.per, question.positive)
+            for name, one in referees.items()
+        },
+        "sensitivities": {
+            name: one and one.sensitivity for name, one in points.items()
+        },
+        "prevalence": prevalence,
+    }
+
+# %% ../../nbs/7_learning/16_runs.ipynb #b6c8d43b
 def evaluate_sites(
     model: Model,
     sites: Sequence[Site],
@@ -188,24 +213,19 @@ def evaluate_sites(
             model, loader, site.name if site.name in known else None, question
         )
     found = [_refereed(referees[site.name], site, everything) for site in sites]
-    if question:
-        more["question"] = asdict(question) | {
-            "positive": list(question.positive),
-            "thresholds": {
-                name: one.threshold(question.per) for name, one in referees.items()
-            },
-            "sensitivities": {
-                name: one.point and one.point.sensitivity
-                for name, one in referees.items()
-            },
-            "prevalence": prevalence,
+    if question and model.method.target.exclusive:
+        more["question"] = _put(question, referees, prevalence)
+    elif question:
+        each = referees[sites[0].name].asked()
+        more["questions"] = {
+            one.positive[0]: _put(one, referees, prevalence) for one in each
         }
     notes += [note for _, note in found]
     return results_of(
         model, sites, [rows for rows, _ in found], "evaluation", notes, groups, more
     )
 
-# %% ../../nbs/7_learning/16_runs.ipynb #bc389b81
+# %% ../../nbs/7_learning/16_runs.ipynb #e54554c7
 def _as_learned(model: Model, site: Site, sites: Sequence[Site]) -> Site:
     """`site` under the name of its own head, if it was learned under another."""
     names, digest = {other.name for other in sites}, pictures_digest(site.cases)
@@ -232,9 +252,16 @@ def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
         if barred or head.name != site.name:
             wrong = f" Cases of {barred} count as wrong." if barred else ""
             yield f"{site.name}: {head_notice(model, site.name)}{wrong}"
-    digest, split = digests(site.cases)
-    same = [old for old in model.sites if old.digest == digest or old.name == site.name]
-    if any(everything or old.split_digest != split for old in same):
+    same = {old.name: False for old in model.sites if old.name == site.name}
+    same |= same_sites(model, model.cases(site))
+    unlisted = [same[name] for name in same if name not in model.ledgers]
+    taught = learned_at(model, tested_cases(model, site, everything))
+    if count := int((taught != "").sum()):
+        yield (
+            f"{site.name}: the model learned {count} of these {len(taught)} images, as "
+            f"{listing(sorted(set(taught) - {''}))}. They flatter the scores."
+        )
+    elif any(everything or not alike for alike in unlisted):
         yield (
             f"{site.name}: the model learned this site, and these cases are not "
             "its test split of then. Training images among them flatter the scores."

@@ -54,7 +54,7 @@ class Sweep:
     held_out: bool = False
     """Go over the validation cases instead. Without any, the totals are empty."""
 
-# %% ../../nbs/6_methods/01_contract.ipynb #897f8422
+# %% ../../nbs/6_methods/01_contract.ipynb #3dfd47a9
 class Method(Traits, nn.Module):
     """The base class of continual learning methods."""
 
@@ -114,6 +114,14 @@ class Method(Traits, nn.Module):
     def inherit(self, source: Self, stages: Sequence[int]) -> None:
         """Once grown for those `stages` of `source`, become what they alone give."""
         raise NotImplementedError  # only a method that has this can `forget`
+
+    def sums(self, stage: int) -> dict[str, Tensor]:
+        """All that one site has left, for a method whose sites only add."""
+        raise NotImplementedError
+
+    def refit(self, parts: Sequence[dict[str, Tensor]]) -> None:
+        """Once grown for its sites, become what these `sums` of theirs give."""
+        raise NotImplementedError  # only a method that has this can update a site
 
 # %% ../../nbs/6_methods/01_contract.ipynb #1224ea6e
 KEEPS_IMAGES = (

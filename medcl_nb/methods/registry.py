@@ -180,7 +180,7 @@ def _require_target(name: str, method: "type[Method]", settings: Settings) -> No
         known = " or ".join(kind.name for kind in method.targets)
         raise InputError(f"{name} learns {known}, not {target.name}. Use ridge.")
 
-# %% ../../nbs/6_methods/02_registry.ipynb #6d50fc25
+# %% ../../nbs/6_methods/02_registry.ipynb #1922a85e
 def make_recipe(
     method: "str | type[Method] | None",
     profile: str | None,
@@ -188,6 +188,8 @@ def make_recipe(
     federated: bool = False,
 ) -> Recipe:
     """Complete and check a user's choices."""
+    from medcl_nb.data.targets import target_named
+
     name, found = find_method(method or defaults()["method"])
     if federated and name in _FEDERATED_FORMS:
         name, found = find_method(_FEDERATED_FORMS[name])
@@ -197,13 +199,15 @@ def make_recipe(
     keys = sorted(chosen, key=lambda key: "." in key)  # aimed choices win
     given = {_setting(key, name, known): chosen[key] for key in keys}
     values: dict[str, Any] = {key: default for key, (_, default) in options.items()}
-    values |= profile_values(profile, found.family, name) | given
+    values |= profile_values(profile, found.family, name)
+    suited = target_named(str(given.get("predicts", "classes"))).defaults
+    values |= {key: suited[key] for key in suited if key in known} | given
     typed = {key: convert(key, values[key], kind) for key, (kind, _) in options.items()}
     settings = make_settings(values)
     _require_target(name, found, settings)
     return Recipe(name, found, profile, settings, typed, frozenset(given))
 
-# %% ../../nbs/6_methods/02_registry.ipynb #dada1db8
+# %% ../../nbs/6_methods/02_registry.ipynb #d60bb50b
 class EncoderOptions(TypedDict, total=False):
     """Where the frozen weights are."""
 
@@ -228,6 +232,10 @@ class RunOptions(EncoderOptions, total=False):
     grades: Annotated[
         str | Sequence[str | int],
         Help("the labels are ordered: all of them, lowest first", "0,1,2"),
+    ]
+    predicts: Annotated[
+        str,
+        Help("classes, findings or masks; by default, what the first site has", "WHAT"),
     ]
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from ..data.targets import Classes, Target
 
-# %% ../../nbs/6_methods/00_traits.ipynb #13c82d68
+# %% ../../nbs/6_methods/00_traits.ipynb #5931a75d
 class Traits:
     """The base of every `Method`. It needs no torch."""
 
@@ -37,6 +37,8 @@ class Traits:
     """The one that the user chose. It is set before the first `grow`."""
     learns_validation: bool = False
     """True for a method that holds nothing out: validation cases join the training."""
+    solves: bool = True
+    """False while a method is only to keep its `sums`."""
     leaves_out: ClassVar[bool] = False
     """Whether it has `left_out`."""
     tuned: ClassVar[Mapping[str, float]] = {"lr": 1 / 3}

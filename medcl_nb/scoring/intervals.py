@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['patient_keys', 'Bootstrap', 'Estimate', 'percentile_interval', 'share_interval']
 
-# %% ../../nbs/3_scoring/04_intervals.ipynb #3869fe06
+# %% ../../nbs/3_scoring/04_intervals.ipynb #2dfb4e13
 import math
 import zlib
 from functools import lru_cache
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .metrics import Floats
+from .metrics import Floats, ratio
 
 # %% ../../nbs/3_scoring/04_intervals.ipynb #e16775f9
 _DRAWS = 1000
@@ -40,7 +40,7 @@ def _draw(seed: int, site: str, patients: int) -> tuple[NDArray[Any], Floats]:
     weights = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
     return dealt, weights.astype(float)
 
-# %% ../../nbs/3_scoring/04_intervals.ipynb #29fb1279
+# %% ../../nbs/3_scoring/04_intervals.ipynb #3e87f554
 class Bootstrap:
     """Seeded draws of the patients in `cases` (columns: site, image, patient)."""
 
@@ -53,11 +53,17 @@ class Bootstrap:
         }
 
     def totals(
-        self, site: str, cases: pd.DataFrame, cells: NDArray[Any], size: int
+        self,
+        site: str,
+        cases: pd.DataFrame,
+        cells: NDArray[Any],
+        size: int,
+        amounts: Floats | None = None,
     ) -> Floats:
         """How often each draw holds each of `size` cells: shape (1 + draws, size).
 
         Case i counts towards the cells in row i of `cells`; -1 stands for none.
+        It counts 1, or its `amounts`, which have the shape of `cells`.
         """
         if cases.empty:
             return np.zeros((1 + _DRAWS, size))
@@ -66,8 +72,15 @@ class Bootstrap:
         dealt, weights = _draw(self.seed, site, len(patients))
         group = dealt[patients.get_indexer(pd.Index(patient_keys(cases)))]  # (cases,)
         places = (group[:, None] * size + cells)[cells >= 0]
-        counts = np.bincount(places, minlength=weights.shape[1] * size)
+        each = None if amounts is None else amounts[cells >= 0]
+        counts = np.bincount(places, each, weights.shape[1] * size)
         return np.asarray(weights @ counts.reshape(-1, size).astype(float))
+
+    def mean(self, site: str, cases: pd.DataFrame, values: Floats) -> Floats:
+        """Each draw's mean of those of the cases' `values` that are not NaN."""
+        cells = np.where(np.isnan(values)[:, None], -1, [0, 1])
+        amounts = np.c_[values, np.ones_like(values)]
+        return ratio(*self.totals(site, cases, cells, 2, amounts).T)
 
 # %% ../../nbs/3_scoring/04_intervals.ipynb #3b0532a6
 class Estimate(NamedTuple):

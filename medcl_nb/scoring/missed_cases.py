@@ -34,26 +34,28 @@ def _pictured(row: Mapping[Any, Any], path: PathLike | None) -> dict[str, Any]:
     content = base64.b64encode(file.getvalue()).decode()
     return {**row, "picture": f"data:image/jpeg;base64,{content}"}
 
-# %% ../../nbs/3_scoring/22_missed_cases.ipynb #5e7132b2
+# %% ../../nbs/3_scoring/22_missed_cases.ipynb #3f1c6078
 def write_missed(
     results: Results, paths: Mapping[tuple[str, str], PathLike], folder: PathLike
 ) -> Path:
     """Write missed.html in `folder`. `paths` has the file of each (site, image)."""
-    if results.screened is None:
+    asked = [results.screened] if results.screened else results.each_screened.values()
+    if not asked:
         raise InputError("--missed needs a question. Name its classes with --positive.")
-    missed, cases, shown = results.screened.missed(), [], 0
-    for score, table in missed:
+    missed = [(score, one, table) for one in asked for score, table in one.missed()]
+    cases, shown = [], 0
+    for score, screening, table in sorted(missed, key=lambda case: case[0]):
         if shown < _MOST_IMAGES:
             rows = table.to_dict("records")
             images = [
                 _pictured(row, paths.get((row["site"], row["image"]))) for row in rows
             ]
-            cases.append((score, images))
+            cases.append((score, screening, images))
             shown += len(images)
     page = render(
         "missed.jinja",
         synthetic=results.synthetic,
-        screening=results.screened,
+        questions=[one.question for one in asked],
         count=len(missed),
         cases=cases,
     )

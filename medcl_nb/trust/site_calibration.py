@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Calibration']
 
-# %% ../../nbs/5_trust/05_site_calibration.ipynb #510f0f06
+# %% ../../nbs/5_trust/05_site_calibration.ipynb #74756dfd
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..base.errors import listing
+from ..scoring.decisions import Question
 from .operating_point import OperatingPoint
 from .referral import Rule, patients_needed
 
-# %% ../../nbs/5_trust/05_site_calibration.ipynb #5c66e2e9
+# %% ../../nbs/5_trust/05_site_calibration.ipynb #91a5a62b
 _MOST = 5
 
 
@@ -39,17 +40,20 @@ That holds for new patients like those of {site}, with the same cameras, and unt
 the model's weights change. Each patient \
 counts once. It is an average over calibrations, and says nothing about a single case.
 It abstains on {referred:.0%} of its own cases, which `refer` marks."""
+_OF_FINDINGS = """\
+Calibrated for {site} on {images} images. Each finding below has a column `decision_` \
+and its name, and nothing is promised of the others.
+That holds for new patients like those of {site}, with the same cameras, and until \
+the model's weights change."""
 _EXACT = "The promise is exact if none of these cases helped to train the model."
 _LEFT_OUT = (
     "The promise is approximate: each of these patients was learned, and was scored as "
     "if they had not been. The test split is untouched."
 )
 
-# %% ../../nbs/5_trust/05_site_calibration.ipynb #ecf2d126
+# %% ../../nbs/5_trust/05_site_calibration.ipynb #6e0a7a94
 @dataclass(frozen=True, repr=False)
-class Calibration:
-    """When a model refers at one site. Print it to read the promise."""
-
+class _Facts:
     site: str
     rule: Rule
     classes: tuple[str, ...]  # in the order of the rule
@@ -63,12 +67,32 @@ class Calibration:
     fields: tuple[str, ...] = ()  # the clinical fields that nearly all its cases had
     left_out: bool = False  # whether it used learned cases, by left-out scores
     point: OperatingPoint | None = None
+    points: tuple[OperatingPoint, ...] = ()  # one for each finding, which has no rule
 
     def __post_init__(self) -> None:
         if not len(self.classes) == len(set(self.classes)) == len(self.rule.thresholds):
             raise ValueError("classes must name each threshold's class once")
         if self.point and not set(self.point.question.positive) < set(self.classes):
             raise ValueError("point.question.positive must be some of the classes")
+        if any(len(one.question.positive) != 1 for one in self.points):
+            raise ValueError("each of points must have one finding as its positive")
+
+    @property
+    def every_point(self) -> tuple[OperatingPoint, ...]:
+        """The operating points, whatever the model predicts."""
+        return (self.point,) if self.point else self.points
+
+    @property
+    def question(self) -> Question | None:
+        """All that the operating points look for."""
+        asked = [one.question for one in self.every_point]
+        names = tuple(name for one in asked for name in one.positive)
+        return replace(asked[0], positive=names) if asked else None
+
+# %% ../../nbs/5_trust/05_site_calibration.ipynb #6bb6ff39
+@dataclass(frozen=True, repr=False)
+class Calibration(_Facts):
+    """When a model refers at one site. Print it to read the promise."""
 
     @property
     def risks(self) -> dict[str, float]:
@@ -115,7 +139,8 @@ class Calibration:
             if risk < self.rule.risk
         ]:
             percent += f" ({listing(lower, _MOST)})"
-        lines = [_PROMISE.format(percent=percent, **vars(self))]
+        promise = _PROMISE if self.classes else _OF_FINDINGS
+        lines = [promise.format(percent=percent, **vars(self)), *map(str, self.points)]
         if self.point:
             lines.append(f"{self.point} Act on `decision`.")
         lines.append(_LEFT_OUT if self.left_out else _EXACT)

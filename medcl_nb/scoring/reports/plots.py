@@ -6,7 +6,7 @@
 __all__ = ['BLUE', 'ORANGE', 'GREY', 'LITERAL', 'as_png', 'new_figure', 'short', 'numbered', 'legend', 'in_percent', 'embedded',
            'forgetting_curves', 'overview', 'accuracy_against_compute']
 
-# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #472c89e6
+# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #e5084781
 import base64
 import io
 import math
@@ -24,7 +24,7 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
-from ..scores import Scores
+from ..scores import SiteScores
 
 # %% ../../../nbs/3_scoring/reports/11_plots.ipynb #226ee020
 BLUE, ORANGE, GREY = "#1f5fa8", "#b8560f", "#767676"
@@ -89,10 +89,14 @@ def embedded(figure: Figure) -> str:
         figure.savefig(picture, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
-# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #1f05546b
-def _draw_matrix(axes: Axes, scores: Scores) -> None:
+# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #5ce953df
+def _written(scores: SiteScores, value: float) -> str:
+    return f"{value:.0%}" if scores.form == "percent" else f"{value:.2f}"
+
+
+def _draw_matrix(axes: Axes, scores: SiteScores) -> None:
     count = len(scores.sites)
-    cells = np.column_stack([scores.accuracy.T, scores.majority])  # (sites, stages + 1)
+    cells = np.column_stack([scores.matrix.T, scores.guess])  # (sites, stages + 1)
     for (site, column), value in np.ndenumerate(cells):
         learned = site <= column < count and not math.isnan(value)
         fill = colormaps["Blues"](0.6 * value) if learned else "white"
@@ -101,72 +105,80 @@ def _draw_matrix(axes: Axes, scores: Scores) -> None:
         )
         box.set_hatch("///" if column < site else "")
         axes.add_patch(box)
-        text = "–" if math.isnan(value) else f"{value:.0%}"
+        text = "–" if math.isnan(value) else _written(scores, value)
         colour = ORANGE if column == count else "black"
         axes.text(column, site, text, ha="center", va="center", color=colour, size=9)
     axes.set(xlim=(-0.5, count + 0.5), ylim=(count - 0.5, -0.5))
     axes.set_xticks(
-        range(count + 1), [*map(str, range(1, count + 1)), "majority\nguess"]
+        range(count + 1),
+        [*map(str, range(1, count + 1)), scores.guess_name.replace(" ", "\n")],
     )
     axes.set_yticks(range(count), numbered(scores.sites, 30), **LITERAL)
-    axes.set_title("Accuracy after each stage (hatched: not yet learned)", size=10)
+    title = scores.title[0].upper() + scores.title[1:]
+    axes.set_title(f"{title} after each stage (hatched: not yet learned)", size=10)
 
-# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #fdb7b73d
+# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #fe0cfb20
 def _grid(sites: int) -> tuple[int, int]:
     rows = math.ceil(sites / 4)
     return rows, math.ceil(sites / rows)
 
 
-def _draw_curves(figure: FigureBase, scores: Scores) -> None:
+def _draw_curves(figure: FigureBase, scores: SiteScores) -> None:
     count = len(scores.sites)
     stages = np.arange(1, count + 1)
+    low, half, full = (_written(scores, value) for value in (0, 0.5, 1))
     for site, name in enumerate(numbered(scores.sites, 21, lines=2)):
         axes = figure.add_subplot(*_grid(count), site + 1)
-        curve = scores.accuracy[:, site]
+        curve = scores.matrix[:, site]
         after = axes.plot(stages[site:], curve[site:], "o-", color=BLUE, ms=4)
         before = axes.plot(stages[: site + 1], curve[: site + 1], "o:", color=GREY)
         before[0].set(markerfacecolor="white", markersize=4, zorder=1.5)
-        guess = axes.axhline(scores.majority[site], **_GUESS)
-        if not scores.panels[site].images:
+        guess = axes.axhline(scores.guess[site], **_GUESS)
+        if np.isnan(curve).all():
             axes.text(0.5, 0.5, "no test cases", ha="center", transform=axes.transAxes)
         axes.set(xlim=(0.5, count + 0.5), ylim=(-0.03, 1.05), xlabel="after stage")
         axes.set_xticks(stages[:: math.ceil(count / 10)])
-        axes.set_yticks([0, 0.25, 0.5, 0.75, 1], ["0%", "", "50%", "", "100%"])
-        axes.set_ylabel("" if site % _grid(count)[1] else "accuracy")
+        axes.set_yticks([0, 0.25, 0.5, 0.75, 1], [low, "", half, "", full])
+        axes.set_ylabel("" if site % _grid(count)[1] else scores.title)
         axes.set_title(name, size=9, **LITERAL)
         axes.tick_params(labelsize=8)
         axes.grid(axis="y", color="#eee")
-    labels = ["learned", "not yet learned", "majority guess"]
-    legend(figure, [*after, *before, guess], labels, loc=_BELOW, ncols=3)
+    shown = 2 if np.isnan(scores.guess).all() else 3
+    lines, labels = (
+        [*after, *before, guess],
+        ["learned", "not yet learned", scores.guess_name],
+    )
+    legend(figure, lines[:shown], labels[:shown], loc=_BELOW, ncols=3)
 
 
-def forgetting_curves(scores: Scores) -> Figure:
+def forgetting_curves(scores: SiteScores) -> Figure:
     """Each site's accuracy after every stage."""
     figure = new_figure(9, 0.5 + 2 * _grid(len(scores.sites))[0])
     _draw_curves(figure, scores)
     return figure
 
-# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #6bef8543
-def _site_accuracies(scores: Scores) -> Figure:
+# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #8a39654e
+def _site_accuracies(scores: SiteScores) -> Figure:
     count = len(scores.sites)
     figure = new_figure(8, 1.2 + 0.35 * count)
     axes, rows = figure.add_subplot(), np.arange(count)
-    value, low, high = np.transpose([panel.accuracy() for panel in scores.panels])
+    value, low, high = np.transpose([scores.at(site) for site in range(count)])
     reach = [value - low, high - value]
     axes.errorbar(
         value, rows, xerr=reach, fmt="o", color=BLUE, label="model, 95% interval"
     )
-    axes.plot(
-        scores.majority, rows, "|", color=ORANGE, ms=14, mew=2, label="majority guess"
-    )
-    axes.set(xlim=(-0.02, 1.02), ylim=(count - 0.5, -0.5), xlabel="accuracy")
-    in_percent(axes.xaxis)
+    if not np.isnan(scores.guess).all():
+        name = scores.guess_name
+        axes.plot(scores.guess, rows, "|", color=ORANGE, ms=14, mew=2, label=name)
+    axes.set(xlim=(-0.02, 1.02), ylim=(count - 0.5, -0.5), xlabel=scores.title)
+    if scores.form == "percent":
+        in_percent(axes.xaxis)
     axes.set_yticks(rows, numbered(scores.sites, 36), **LITERAL)
     figure.legend(loc=_BELOW, ncols=2, frameon=False)
     return figure
 
 
-def overview(scores: Scores) -> Figure:
+def overview(scores: SiteScores) -> Figure:
     """A run's matrix and curves, or an evaluation's accuracy by site."""
     if not scores.in_turn:
         return _site_accuracies(scores)
