@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/9_apps/04_cli.ipynb #773252e9
+# %% ../../nbs/9_apps/04_cli.ipynb #1be29c73
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -18,9 +18,10 @@ from ..base.errors import InputError, counted, listing, log, say
 
 if TYPE_CHECKING:
     from medcl_nb.learning.learner import Learner
+    from medcl_nb.scoring.outputs import OutputScores
     from medcl_nb.scoring.results import Results
 
-# %% ../../nbs/9_apps/04_cli.ipynb #030a042a
+# %% ../../nbs/9_apps/04_cli.ipynb #11ebbcd6
 _Given = dict[str, Any]
 _SCREENING = "sensitivity", "specificity", "auroc"
 
@@ -41,6 +42,11 @@ def _federation_summary(results: "Results", tasks: Any, out: str) -> None:
     say(f"Models: {listing(folders)}")
 
 
+def _figures(scores: dict[str, float | None]) -> str:
+    known = ((name, value) for name, value in scores.items() if value is not None)
+    return ", ".join(f"{name} {value:.3f}" for name, value in known)
+
+
 def _site_summary(results: "Results") -> None:
     import pandas as pd
 
@@ -54,24 +60,31 @@ def _site_summary(results: "Results") -> None:
         "backward transfer": results.bwt,
         f"recall of {results.worst_class} (the lowest)": results.worst_recall,
     }
-    say(
-        ", ".join(
-            f"{name} {value:.3f}" for name, value in scores.items() if value is not None
-        )
-    )
+    say(_figures(scores))
     for site, found in (results.screening or {}).items():
-        known = [name for name in _SCREENING if found[name] is not None]
-        say(
-            f"Screening at {site}: "
-            + ", ".join(f"{name} {found[name]:.3f}" for name in known)
-        )
+        say(f"Screening at {site}: {_figures({key: found[key] for key in _SCREENING})}")
 
+# %% ../../nbs/9_apps/04_cli.ipynb #910de419
+def _output_summary(results: "Results", scores: "OutputScores") -> None:
+    shown = scores.table()[["output", *scores.measures, "present", "images"]]
+    say(shown.to_string(index=False, float_format="{:.3f}".format, na_rep="-"))
+    means = {f"mean {scores.title}": getattr(results, scores.key)}
+    means["backward transfer"] = results.bwt
+    say(_figures(means))
+    for site, each in (results.screening or {}).items():
+        for name, found in each.items():
+            figures = _figures({key: found[key] for key in _SCREENING[:2]})
+            say(f"Screening for {name} at {site}: {figures or 'no case'}")
 
+# %% ../../nbs/9_apps/04_cli.ipynb #2c92e395
 def _summary(results: "Results", out: str) -> None:
     title = f"{results.method}, profile {results.profile}"
     if results.synthetic:
         title += ", synthetic data"
-    if results.by_task is None:
+    if results.outputs:
+        say(f"{title}. By {results.outputs.noun}:")
+        _output_summary(results, results.outputs)
+    elif results.by_task is None:
         say(f"{title}. Accuracy by site:")
         _site_summary(results)
     else:

@@ -75,7 +75,7 @@ LEARNER["set"] = _flag(
     metavar="[METHOD.]NAME=VALUE",
 )
 
-# %% ../../nbs/9_apps/03_flags.ipynb #8ff8cde1
+# %% ../../nbs/9_apps/03_flags.ipynb #8da7e1df
 _NEW_CLASS: _Flags = {
     "new_class": _flag(
         "this class is new, not a misspelling; may be repeated",
@@ -115,7 +115,9 @@ _AT_SITE: _Flags = {
 }
 _PER: _Flags = {"per": _flag("what gets one answer", choices=["image", "patient"])}
 _QUESTION: _Flags = _PER | {
-    "positive": _flag("screen for these classes", metavar="A,B", action=_Joining)
+    "positive": _flag(
+        "screen for these classes or findings", metavar="A,B", action=_Joining
+    )
 }
 _JSON: _Flags = {"json": _flag("print JSON", bool)}
 
@@ -152,7 +154,7 @@ _COMMANDS: dict[str, tuple[str, str, _Flags]] = {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #c3e0846a
+# %% ../../nbs/9_apps/03_flags.ipynb #8eefe463
 _COMMANDS |= {
     "evaluate": (
         "Score a model on each site's test split.",
@@ -180,7 +182,9 @@ _COMMANDS |= {
                 metavar="R",
             ),
             "sensitivity": _flag(
-                "the share of positive cases to find (0.9)", float, metavar="S"
+                "the share of positive cases to find (0.9), "
+                "or one for each finding as A=S,B=S",
+                metavar="S",
             ),
         }
         | _QUESTION

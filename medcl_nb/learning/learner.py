@@ -295,7 +295,7 @@ class _Scoring(_Learning):
         self._seen[(folder / "model").resolve()] = manifest_of(self._model)
         return results
 
-# %% ../../nbs/7_learning/22_learner.ipynb #e007c56c
+# %% ../../nbs/7_learning/22_learner.ipynb #8120be27
 def _show_missed(results: Results, sites: Sequence[Site], out: PathLike) -> None:
     paths = {
         (name, image): path
@@ -329,7 +329,7 @@ class _Evaluating(_Scoring):
         `missed` adds a page with the pictures of the missed cases.
         """
         model = self._ready(precision, batch_size)
-        asks = positive is not None or any(one.point for one in model.calibrations)
+        asks = positive is not None or any(one.question for one in model.calibrations)
         require(
             not missed or (asks and out is not None),
             "missed",
@@ -356,7 +356,7 @@ class _Evaluating(_Scoring):
         """A single pass gains nothing from a cache that ends with it."""
         return nullcontext() if self._cache is None else open_cache(self._cache)
 
-# %% ../../nbs/7_learning/22_learner.ipynb #8f0d0b86
+# %% ../../nbs/7_learning/22_learner.ipynb #e4fa4f66
 class _Calibrating(_Evaluating):
     @spelled_out
     @together()
@@ -366,7 +366,7 @@ class _Calibrating(_Evaluating):
         risk: Risk = 0.1,
         *,
         positive: Names | None = None,
-        sensitivity: float | None = None,
+        sensitivity: Risk | None = None,
         per: Per | None = None,
         out: PathLike | None = None,
         precision: str | None = None,
@@ -376,6 +376,7 @@ class _Calibrating(_Evaluating):
         """Set when to refer at `site`. `out` names this model's folder, to keep it.
 
         With `positive`, it sets a threshold that finds `sensitivity` of such cases.
+        Findings get a threshold each, and `sensitivity` may name one for each.
         """
         self._learned()  # leaving patients out takes the private sums
         model = self._ready(precision, batch_size)
@@ -425,7 +426,7 @@ class _Answering(_Calibrating):
             on_first(write_csv, out, table)
         return table
 
-# %% ../../nbs/7_learning/22_learner.ipynb #10def2b2
+# %% ../../nbs/7_learning/22_learner.ipynb #67b3858f
 class _Explaining(_Answering):
     @spelled_out
     def explain(
@@ -446,6 +447,7 @@ class _Explaining(_Answering):
         """
         need_one_process()
         model = self._ready(precision, batch_size)
+        model.method.target.require("explain")
         listed = list_inputs(
             inputs, model.method.text_columns, like=readings(model), **options
         )
@@ -465,7 +467,7 @@ class _Explaining(_Answering):
                 write_explanations(Path(out), found, referee.notice)
         return found
 
-# %% ../../nbs/7_learning/22_learner.ipynb #a49a5f68
+# %% ../../nbs/7_learning/22_learner.ipynb #75139fbd
 class _Auditing(_Explaining):
     @spelled_out
     def embed(
@@ -497,6 +499,7 @@ class _Auditing(_Explaining):
         """Likely errors in the sites' `labels`, and their near-`duplicates`."""
         need_one_process()
         model = self._ready(precision, batch_size)
+        model.method.target.require("audit")
         with self._named_cache() as cache:
             return audit_sites(model, open_for(model, sites, options), cache, out)
 
