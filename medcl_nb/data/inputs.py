@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'list_inputs']
 
-# %% ../../nbs/2_data/17_inputs.ipynb #7cb391b6
+# %% ../../nbs/2_data/17_inputs.ipynb #3f34e947
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, Unpack
@@ -15,6 +15,7 @@ import pandas as pd
 from ..base.errors import InputError, counted, log
 from ..base.keywords import spelled_out, take
 from .cases import dicom_patients, read_cases
+from .datasets import is_dataset
 from .fields import read_fields
 from .image_finder import walk
 from .options import TableOptions, check_settings, layered
@@ -62,21 +63,32 @@ def _site_cases(site: Site) -> pd.DataFrame:
             causes[position] = text
     return cases.assign(problem=causes.where(cases["path"] == "", ""))
 
-# %% ../../nbs/2_data/17_inputs.ipynb #7837998d
+# %% ../../nbs/2_data/17_inputs.ipynb #39f2726b
 _One = SiteLike | ImageLike | Held
 Inputs = _One | Iterable[_One]
+_MANY = Iterable, Sized
+
+
+def _taken(given: Any, place: int) -> SiteLike | Held:
+    if is_picture(given) or is_numbers(given):
+        return hold(given, f"image-{place}")
+    if isinstance(given, Held | Site | str | os.PathLike | pd.DataFrame):
+        return given
+    if is_dataset(given):
+        return given
+    raise InputError(
+        f"Input {place} has the type {type(given).__name__}. Give a path, a PIL image, "
+        "an array, a tensor, the bytes of a file, a DataFrame or a dataset."
+    )
 
 
 def _spread(inputs: Any) -> list[SiteLike | Held]:
     """The inputs as a list, in which each image in memory is held."""
-    alone = is_picture(inputs) or not isinstance(inputs, Iterable | Sized)
+    alone = is_picture(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping)
     given: list[Any] = []
-    for one in [inputs] if alone else as_list(inputs):
+    for one in [inputs] if alone or not isinstance(inputs, _MANY) else as_list(inputs):
         given += list(one) if is_numbers(one) and one.ndim == 4 else [one]
-    return [
-        hold(one, f"image-{place}") if is_picture(one) else one
-        for place, one in enumerate(given)
-    ]
+    return [_taken(one, place) for place, one in enumerate(given)]
 
 # %% ../../nbs/2_data/17_inputs.ipynb #bc9eaa3f
 def _why_absent(path: str) -> str:

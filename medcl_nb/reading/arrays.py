@@ -18,7 +18,7 @@ from ..base.errors import InputError
 from .memory import Content, Held
 from .pixels import check_size, eight_bits, from_fractions
 
-# %% ../../nbs/1_reading/02_arrays.ipynb #5907626e
+# %% ../../nbs/1_reading/02_arrays.ipynb #9307e05a
 class Numbers(Protocol):
     """An array or a tensor."""
 
@@ -46,7 +46,7 @@ def is_picture(given: object) -> bool:
 def as_array(given: Any) -> NDArray[Any]:
     """An array as it is; a tensor from any device, and without its gradient."""
     if hasattr(given, "detach"):
-        given = given.detach().cpu()
+        given = given.detach().to_dense().cpu()
         given = given.float() if given.is_floating_point() else given
         return np.asarray(given.numpy())
     return np.asarray(given)
@@ -72,7 +72,7 @@ def _channels_last(values: NDArray[Any]) -> NDArray[Any]:
     values = np.moveaxis(values, 0, 2) if first else values
     return values[..., 0] if values.shape[2] == 1 else values
 
-# %% ../../nbs/1_reading/02_arrays.ipynb #22ff4e29
+# %% ../../nbs/1_reading/02_arrays.ipynb #f83d2ec4
 def _shades(values: NDArray[Any]) -> NDArray[Any]:
     if values.dtype.kind == "c" or not np.isfinite(values).all():
         raise InputError("some of its pixels are not finite real numbers")
@@ -92,8 +92,12 @@ def _shades(values: NDArray[Any]) -> NDArray[Any]:
 
 def content_of(given: Any) -> Content:
     """The bytes or the picture that an image in memory stands for."""
+    if isinstance(given, Image.Image):
+        if not all(given.size):
+            raise InputError("it has no pixels")
+        return given
     if not is_numbers(given):
-        return given if isinstance(given, Image.Image) else bytes(given)
+        return bytes(given)
     values = _channels_last(as_array(given))
     check_size(*values.shape[1::-1])
     return Image.fromarray(_shades(values))

@@ -125,7 +125,7 @@ def _title(answer: Mapping[str, Any]) -> str:
             parts.append(f"{name}: {short(str(answer[name]), 20)}")
     return "  ·  ".join(filter(None, parts))
 
-# %% ../../nbs/5_trust/08_causal_explanations.ipynb #6d200ddb
+# %% ../../nbs/5_trust/08_causal_explanations.ipynb #f05bb5c9
 @dataclass(frozen=True, eq=False)
 class Explanation:
     """One case's answer, and what it rests on."""
@@ -163,6 +163,10 @@ class Explanation:
             pictures,
             red=shown[0] in self.disease.classes,
         )
+
+    def __repr__(self) -> str:
+        said = self.answer["prediction"] or self.answer.get("status")
+        return f"<Explanation of {_title(self.answer)!r}: {said}>"
 
     def _repr_png_(self) -> bytes | None:
         return as_png(self.plot()) if self.answer["prediction"] else None

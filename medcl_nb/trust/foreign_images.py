@@ -58,7 +58,8 @@ def fit_feature_profile(
     limit = np.array([far.mean() + 3 * far.std() + 1e-6])
     return replace(_without_limit(features), limit=limit)
 
-# %% ../../nbs/5_trust/06_foreign_images.ipynb #32092818
+# %% ../../nbs/5_trust/06_foreign_images.ipynb #0974dd9f
 def is_blank(pixels: NDArray[Any]) -> NDArray[np.bool_]:
     """Which of `pixels` (images, rows, columns, 3) vary by under 2 levels of 255."""
-    return np.asarray(pixels.std(axis=(1, 2)).max(1) < 2)
+    planes = np.moveaxis(pixels, 3, 1).astype(np.float32, order="C")  # quicker to sum
+    return np.asarray(planes.std(axis=(2, 3)).max(1) < 2)

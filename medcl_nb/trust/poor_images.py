@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['FAULTS', 'measure_quality', 'fit_quality_limits', 'quality_reasons']
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #03eca54c
+# %% ../../nbs/5_trust/10_poor_images.ipynb #b5f6aa50
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,16 @@ from numpy.typing import NDArray
 
 from ..scoring.metrics import Floats
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #4344b053
-def _smoothed(grey: Floats, sigma: float) -> Floats:
-    steps = np.arange(len(grey))
+# %% ../../nbs/5_trust/10_poor_images.ipynb #8f83b0a0
+@lru_cache(maxsize=16)
+def _blur(side: int, sigma: float) -> Floats:
+    steps = np.arange(side)
     weights = np.exp(-0.5 * ((steps[:, None] - steps) / sigma) ** 2).round(6)
-    weights /= weights.sum(1, keepdims=True)
+    return np.asarray(weights / weights.sum(1, keepdims=True))
+
+
+def _smoothed(grey: Floats, sigma: float) -> Floats:
+    weights = _blur(len(grey), sigma)
     return np.asarray(weights @ grey @ weights.T)
 
 
