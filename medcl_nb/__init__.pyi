@@ -1,5 +1,6 @@
 from .apps.demo import demo as demo
 from .apps.experiments import experiment as experiment
+from .apps.service.hosting import host as host
 from .apps.studies.bench import bench as bench
 from .apps.widgets.case_browser import CaseBrowser as CaseBrowser
 from .apps.widgets.risk_slider import RiskSlider as RiskSlider

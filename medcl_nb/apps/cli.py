@@ -227,6 +227,10 @@ def _explain(given: _Given) -> int:
     return _tally([one.answer for one in found], page, "explained")
 
 # %% ../../nbs/9_apps/04_cli.ipynb #32818b00
+def _host(given: _Given) -> None:
+    medcl_nb.host(**given)
+
+
 def _embed(given: _Given) -> int:
     found = _load(given).embed(given.pop("input"), **given)
     (images, width), read = found.features.shape, (found.status == "ok").sum()
@@ -269,7 +273,7 @@ def _bench(given: _Given) -> None:
     for name, share in measured["share_of_peak"].items():
         say(f"{name} in fp32 reaches {share:.0%} of the matrix-product peak")
 
-# %% ../../nbs/9_apps/04_cli.ipynb #9d26430c
+# %% ../../nbs/9_apps/04_cli.ipynb #f2822999
 _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "demo": _demo,
     "check": _check,
@@ -279,6 +283,7 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "calibrate": _calibrate,
     "predict": _predict,
     "explain": _explain,
+    "host": _host,
     "embed": _embed,
     "audit": _audit,
     "rollback": _remove_site,

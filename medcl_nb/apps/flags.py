@@ -215,6 +215,22 @@ _COMMANDS |= {
 
 # %% ../../nbs/9_apps/03_flags.ipynb #bdd779b4
 _COMMANDS |= {
+    "host": (
+        "Serve a model: an API, and a page to drop an image on.",
+        "model",
+        {
+            "listen": _flag(
+                "default 127.0.0.1:8000; beyond loopback, set MEDCL_TOKEN",
+                metavar="IP[:PORT]",
+            ),
+            "certificate": _flag("with its key, for HTTPS", metavar="FILE.pem"),
+            "max_mb": _flag("the largest upload (64)", float, metavar="MB"),
+            "queue": _flag("the most requests that may wait (32)", int, metavar="N"),
+            "precision": _PREDICTING["precision"],
+        }
+        | _AT_SITE
+        | MODEL,
+    ),
     "embed": (
         "Write each image's frozen features.",
         "model input+",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #2655c5b5
+# %% ../../nbs/7_learning/22_learner.ipynb #2d4b14b4
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ from ..base.files import PathLike, locked, read_json, write_csv
 from ..base.keywords import spelled_out
 from ..base.settings import convert, require
 from ..data.check import checked
-from ..data.inputs import list_inputs
+from ..data.inputs import Inputs, list_inputs
 from ..data.options import SiteOptions, TableOptions
 from ..data.sites import Site, SiteLike
 from .admission import admit, open_for, readings
@@ -402,7 +402,7 @@ class _Answering(_Calibrating):
     @together()
     def predict(
         self,
-        inputs: _Sites,
+        inputs: Inputs,
         out: PathLike | None = None,
         *,
         site: str | None = None,
@@ -411,7 +411,7 @@ class _Answering(_Calibrating):
         batch_size: int | None = None,
         **options: Unpack[TableOptions],
     ) -> pd.DataFrame:
-        """A row for each image, or patient, of the given files, folders or tables.
+        """A row for each image, or patient, of the given images, folders or tables.
 
         `site` picks a calibration, and a federated task's head. Default: the latest.
         """
@@ -426,12 +426,12 @@ class _Answering(_Calibrating):
             on_first(write_csv, out, table)
         return table
 
-# %% ../../nbs/7_learning/22_learner.ipynb #67b3858f
+# %% ../../nbs/7_learning/22_learner.ipynb #eec84165
 class _Explaining(_Answering):
     @spelled_out
     def explain(
         self,
-        inputs: _Sites,
+        inputs: Inputs,
         out: PathLike | None = None,
         *,
         site: str | None = None,
@@ -467,19 +467,19 @@ class _Explaining(_Answering):
                 write_explanations(Path(out), found, referee.notice)
         return found
 
-# %% ../../nbs/7_learning/22_learner.ipynb #75139fbd
+# %% ../../nbs/7_learning/22_learner.ipynb #3afb6c21
 class _Auditing(_Explaining):
     @spelled_out
     def embed(
         self,
-        inputs: _Sites,
+        inputs: Inputs,
         out: PathLike | None = None,
         *,
         precision: str | None = None,
         batch_size: int | None = None,
         **options: Unpack[TableOptions],
     ) -> Embedding:
-        """The frozen `features` of each `image` of the files, folders or tables."""
+        """The frozen `features` of each `image` of the images, folders or tables."""
         need_one_process()
         model = self._ready(precision, batch_size)
         listed = list_inputs(inputs, like=readings(model), **options)
