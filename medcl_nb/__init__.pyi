@@ -17,6 +17,7 @@ from .federated.simulation import federate as federate
 from .learning.check_method import check_method as check_method
 from .learning.compare import compare as compare
 from .learning.learner import Learner as Learner
+from .learning.onnx_file import OnnxModel as OnnxModel
 from .methods.contract import Fit as Fit
 from .methods.contract import Method as Method
 from .methods.contract import Stage as Stage

@@ -129,7 +129,7 @@ def _compare(given: _Given) -> int:
     say(f"Report: {Path(given['out']) / 'report.html'}")
     return 3 if comparison.failures else 0
 
-# %% ../../nbs/9_apps/04_cli.ipynb #256e04d0
+# %% ../../nbs/9_apps/04_cli.ipynb #e02c3c53
 def _holds(folder: str, learner: "Learner") -> None:
     sites, classes = ", ".join(learner.sites), listing(learner.classes)
     say(f"{folder} has learned {sites}. Classes: {classes}.")
@@ -179,7 +179,7 @@ def _remove_site(given: _Given) -> None:
 
 
 def _export(given: _Given) -> None:
-    _load(given).export(given["out"])
+    _load(given).export(**given)
     say(f"{given['out']} predicts, and cannot learn further. Keep it confidential.")
 
 
@@ -193,7 +193,7 @@ def _calibrate(given: _Given) -> None:
     calibration = _load(given).calibrate(given.pop("site"), out=folder, **given)
     say(repr(calibration))
 
-# %% ../../nbs/9_apps/04_cli.ipynb #f2ede265
+# %% ../../nbs/9_apps/04_cli.ipynb #a1f8dbcb
 def _tally(rows: Sequence[Any], file: str | Path, done: str) -> int:
     failed = [row for row in rows if row["status"] != "ok"]
     unit = "image" if "image" in rows[0] else "patient"
@@ -217,7 +217,10 @@ def _tally(rows: Sequence[Any], file: str | Path, done: str) -> int:
 
 
 def _predict(given: _Given) -> int:
-    table = _load(given).predict(given.pop("input"), **given)
+    from medcl_nb.learning.either_model import load_either
+
+    model = load_either(given.pop("model"), **_take(given, MODEL | CACHE))
+    table = model.predict(given.pop("input"), **given)
     return _tally(table.to_dict("records"), given["out"], "classified")
 
 

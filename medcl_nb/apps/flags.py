@@ -245,7 +245,7 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #1f41911e
+# %% ../../nbs/9_apps/03_flags.ipynb #d6e7a482
 _COMMANDS |= {
     "card": (
         "Write a model card along the items of TRIPOD+AI.",
@@ -270,7 +270,13 @@ _COMMANDS |= {
     "export": (
         "Copy a model for prediction only, without private/.",
         "model out",
-        MODEL,
+        MODEL
+        | {
+            "onnx": _flag("one ONNX file, which runs without torch", bool),
+            "site": _flag(
+                "with --onnx: whose calibration (the latest)", metavar="NAME"
+            ),
+        },
     ),
 }
 
@@ -374,7 +380,7 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #43626ca7
+# %% ../../nbs/9_apps/03_flags.ipynb #490c890e
 _COMMANDS |= {
     "experiment": (
         "Run a packaged notebook through papermill.",
@@ -394,12 +400,13 @@ _COMMANDS |= {
         },
     ),
     "bench": (
-        "Measure speed against a plain implementation.",
+        "Measure speed against stock runtimes.",
         "source?",
         _JSON
         | {
             "images": _flag("images per round (32)", int, metavar="N"),
             "rounds": _flag("timed rounds (3)", int, metavar="N"),
+            "only": _flag("of default,uniprompt,training,uncertainty", metavar="PARTS"),
             "backbone": MODEL["backbone"],
             "pixels": _flag("the backbone's own input size (224)", int, metavar="N"),
         },

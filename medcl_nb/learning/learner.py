@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #2d4b14b4
+# %% ../../nbs/7_learning/22_learner.ipynb #7d6ad59a
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -43,6 +43,7 @@ from .jobs import as_begun, run_job
 from .manifest import ENCODERS, Manifest, manifest_of, read_manifest
 from .model import Model, build, loader_for, start_model
 from .model_card import write_card
+from .onnx_writing import write_onnx
 from .prediction import predict_inputs
 from medcl_nb.learning.processes import (
     gather,
@@ -127,7 +128,7 @@ class _Holding:
         given = {name: value for name, value in changes.items() if value is not None}
         return replace(self._model, recipe=self._model.recipe.changed(given))
 
-# %% ../../nbs/7_learning/22_learner.ipynb #96b898ea
+# %% ../../nbs/7_learning/22_learner.ipynb #7b59a933
 class _Storing(_Holding):
     def _learned(self) -> Model:
         self._ready()
@@ -146,9 +147,18 @@ class _Storing(_Holding):
                 on_first(unfinished(folder).unlink, True)
 
     @together()
-    def export(self, out: PathLike) -> None:
-        """Write a copy for prediction only, without `private/`."""
+    def export(
+        self, out: PathLike, *, onnx: bool = False, site: str | None = None
+    ) -> None:
+        """Write a copy for prediction only, without `private/`.
+
+        With `onnx` it is one file, under the calibration of `site` or the latest.
+        """
         folder, model = Path(out), replace(self._ready(), exported=True)
+        if onnx:
+            on_first(write_onnx, folder, model, site)
+            return
+        require(site is None, "site", site, "given only with onnx")
         with locked_by_first(folder):
             refuse_other_model(folder, [manifest_of(model)], exporting=True)
             on_first(save_model, folder, model)
