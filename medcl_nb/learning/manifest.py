@@ -165,12 +165,14 @@ def damaged(folder: Path, fault: str) -> InputError:
         "Restore it from a copy."
     )
 
-# %% ../../nbs/7_learning/03_manifest.ipynb #acfc5d12
+# %% ../../nbs/7_learning/03_manifest.ipynb #f0f384d1
 def _content(folder: Path) -> dict[str, Any]:
     path = folder / "model.json"
     if not path.is_file():
         inner = folder / "model"
         hint = f" Did you mean {inner}?" if (inner / "model.json").exists() else ""
+        if (folder / "model.onnx").exists():
+            hint = " It is an ONNX export, which serves only predict and host."
         raise InputError(f"{folder} is not a model folder: it has no model.json.{hint}")
     content = read_json(path)
     if isinstance(version := content.get("format"), int) and version > FORMAT:
