@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from medcl_nb import InputError, Learner, Site
 from medcl_nb.data import phantoms
 from medcl_nb.data.check import checked
-from medcl_nb.learning.ledger import Ledger
+from medcl_nb.learning.manifest import manifest_of
 from medcl_nb.models.sums import square_of
 
 
@@ -76,7 +76,10 @@ def test_adding_and_withdrawing_equal_a_fresh_start(target, root, new):
         for cases in (early, table, early)
     )
     assert_same(learner.learn(late, add_to="north"), whole)
+    if target == "findings":
+        learner.calibrate(table, name="north", positive="dark", sensitivity=0.5)
     assert_same(learner.forget("north", cases=late[::-1]), first)
+    assert not numbers_in(manifest_of(learner.model).model_dump(mode="json")["calibrations"])
     assert_same(learner.learn(table, name="north", replace=True), whole)
     assert_same(learner.forget("north", cases=late), first)
     actions = ["learned", "added", "withdrawn", "replaced", "withdrawn"]
@@ -163,7 +166,7 @@ def test_a_withdrawn_patient_leaves_no_trace(root, backbone, medcl, tmp_path):
         assert digest not in json.dumps(after)
     assert numbers_in(before["calibrations"]) and not numbers_in(after["calibrations"])
     (ledger,) = Learner.load(model).model.ledgers.values()
-    assert isinstance(ledger, Ledger) and len(ledger.pictures) == 46
+    assert len(ledger.pictures) == 46
     assert not ledger.holds(leaving).any()
 
     # The sums have no direction, and no word, beyond those of the others.

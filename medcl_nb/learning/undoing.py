@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['emptied', 'heir', 'require_own', 'without', 'rolled_back', 'purge']
 
-# %% ../../nbs/7_learning/18_undoing.ipynb #a1d26145
+# %% ../../nbs/7_learning/18_undoing.ipynb #8611576e
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,28 +16,34 @@ from .history import Change
 from .ledger import Ledger
 from .model import Model, build
 from .processes import on_first
+from ..trust.operating_point import OperatingPoint
 from ..trust.site_calibration import Calibration
 
-# %% ../../nbs/7_learning/18_undoing.ipynb #753e30c3
+# %% ../../nbs/7_learning/18_undoing.ipynb #1d937590
+def _within(one: Calibration, classes: Sequence[str]) -> bool:
+    return {*one.classes, *(one.question.positive if one.question else ())} <= {
+        *classes
+    }
+
+
 def emptied(
     calibrations: Sequence[Calibration], classes: Sequence[str]
 ) -> tuple[Calibration, ...]:
     """`calibrations`, stale and without anything that came from a case."""
 
+    def unset(point: OperatingPoint) -> OperatingPoint:
+        return OperatingPoint(point.question, point.sensitivity, 0.5, 0.5, 0, None)
+
     def empty(one: Calibration) -> Calibration:
-        zeros, point = (0,) * len(one.classes), one.point
+        zeros = (0,) * len(one.rule.thresholds)
         rule = replace(one.rule, temperature=1, thresholds=zeros, patients=zeros)
-        if point:
-            point = replace(
-                point, per_image=0.5, per_patient=0.5, patients=0, specificity=None
-            )
-        return Calibration(
-            one.site, rule, one.classes, (), (), 0, 0, 0, "", "", point=point
-        )
+        bare = Calibration(one.site, rule, one.classes, (), (), 0, 0, 0, "", "")
+        point = one.point and unset(one.point)
+        return replace(bare, point=point, points=tuple(map(unset, one.points)))
 
-    return tuple(empty(one) for one in calibrations if {*one.classes} <= {*classes})
+    return tuple(empty(one) for one in calibrations if _within(one, classes))
 
-# %% ../../nbs/7_learning/18_undoing.ipynb #4eb7160b
+# %% ../../nbs/7_learning/18_undoing.ipynb #7705d834
 def heir(model: Model, rest: Model, gone: str) -> Model:
     """`rest`, with all that `model` keeps about sites other than `gone`."""
 
@@ -53,7 +59,7 @@ def heir(model: Model, rest: Model, gone: str) -> Model:
         calibrations=tuple(
             one
             for one in model.calibrations
-            if one.site != gone and {*one.classes} <= {*rest.classes}
+            if one.site != gone and _within(one, rest.classes)
         ),
         history=(*model.history, Change("forgotten", gone, sum(images))),
     )
