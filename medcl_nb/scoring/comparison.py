@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'Comparison']
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #bfd36deb
+# %% ../../nbs/3_scoring/21_comparison.ipynb #264f97fb
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,12 +26,12 @@ from medcl_nb.scoring.reports.comparison_report import (
 )
 from .reports.pages import render, used_settings
 from .results import Results
-from .scores import Scores, headline, lowest
+from .scores import Panel, Scores, SiteScores, headline, lowest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #1b7933c2
+# %% ../../nbs/3_scoring/21_comparison.ipynb #36b291eb
 @dataclass(frozen=True)
 class Run:
     """One finished run. `order` numbers the order of sites; `fold` may be None."""
@@ -47,7 +47,9 @@ def _setup(run: Run) -> tuple[int, int, int | None]:
     return run.seed, run.order, run.fold
 
 
-def _pool(folds: Sequence[Run], classes: Sequence[str], bootstrap: Bootstrap) -> Scores:
+def _pool(
+    folds: Sequence[Run], classes: Sequence[str], bootstrap: Bootstrap
+) -> SiteScores:
     first = folds[0].results
     if len({(run.results.kind, *run.results.sites) for run in folds}) > 1:
         raise InputError(
@@ -56,10 +58,21 @@ def _pool(folds: Sequence[Run], classes: Sequence[str], bootstrap: Bootstrap) ->
         )
     table = pd.concat([run.results.predictions for run in folds], ignore_index=True)
     in_turn = first.kind == "run"
+    if first.outputs:
+        columns = table.columns.union(
+            [
+                f"{kind}_{name}"
+                for kind in ("p", "true", *first.outputs.measures)
+                for name in classes
+            ]
+        )
+        return type(first.outputs)(
+            table.reindex(columns=columns), first.sites, classes, in_turn, bootstrap
+        )
     return Scores(table, first.sites, classes, in_turn, bootstrap, first.grades)
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #814fecce
-_PAIRED = ("faa", "faf", "bwt", "worst_recall", "kappa")
+# %% ../../nbs/3_scoring/21_comparison.ipynb #487cf173
+_PAIRED = ("faa", "faf", "bwt", "worst_recall", "kappa", "mean_auroc", "mean_dice")
 _BOUNDS = ("", "_low", "_high")
 
 
@@ -71,7 +84,7 @@ def _spread(values: Iterable[Any]) -> float:
     known = [float(value) for value in values if not math.isnan(value)]
     return float(np.std(known, ddof=1)) if len(known) > 1 else math.nan
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #5ee3b1d2
+# %% ../../nbs/3_scoring/21_comparison.ipynb #5cca1f98
 class _Average:
     """Some runs of one method: pooled over folds, averaged over seeds and orders."""
 
@@ -88,7 +101,11 @@ class _Average:
             name: _mean(scores.draws[name] for scores in self.repeats)
             for name in self.repeats[0].draws
         }
-        panels = [scores.pooled for scores in self.repeats]
+        self.of_classes = [one for one in self.repeats if isinstance(one, Scores)]
+        if self.of_classes:
+            self._count([scores.pooled for scores in self.of_classes])
+
+    def _count(self, panels: Sequence[Panel]) -> None:
         self.cases = max(panels, key=lambda panel: panel.images)
         recall = _mean(one.counts.sensitivity() for one in panels)  # (draws, classes)
         self.draws["worst_recall"] = np.fmin.reduce(recall, axis=-1)
@@ -107,7 +124,7 @@ class _Average:
                 seen.setdefault(name, {})[str(value)] = None
         return {name: list(values) for name, values in seen.items()}
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #4a1d0d53
+# %% ../../nbs/3_scoring/21_comparison.ipynb #73f3c8d5
 _MEANS = ("avg_acc", "avg_forgetting", "majority")
 _COSTS = ("gmacs", "total_gmacs", "seconds")
 _COLUMNS = [
@@ -121,17 +138,23 @@ def _row(method: str, average: _Average) -> dict[str, Any]:
     repeats = average.repeats
     row: dict[str, Any] = {"method": method, "runs": len(average.runs)}
     row["repeats"] = len(repeats)
-    worst, row["worst_class"] = lowest(average.recall, average.classes)
-    for name in _PAIRED:
-        row |= headline(name, average.draws[name], average.cases).columns(name)
+    for name in average.draws.keys() & set(_PAIRED):
+        row |= percentile_interval(average.draws[name]).columns(name)
         row[f"{name}_sd"] = _spread(scores.estimate(name).value for scores in repeats)
-    row |= worst.columns("worst_recall")
-    row |= {name: float(average.draws[name][0]) for name in _MEANS}
-    row["ece"] = float(_mean(scores.ece for scores in repeats))
-    row["ece_floor"] = float(_mean(scores.ece_floor for scores in repeats))
+    row |= {
+        name: float(average.draws[name][0])
+        for name in average.draws.keys() & set(_MEANS)
+    }
+    if average.of_classes:
+        worst, row["worst_class"] = lowest(average.recall, average.classes)
+        for name in "faa", "faf":
+            row |= headline(name, average.draws[name], average.cases).columns(name)
+        row |= worst.columns("worst_recall")
+        row["ece"] = float(_mean(scores.ece for scores in average.of_classes))
+        row["ece_floor"] = float(_mean(one.ece_floor for one in average.of_classes))
     return row | {name: average.cost(name) for name in _COSTS}
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #b1fc4f13
+# %% ../../nbs/3_scoring/21_comparison.ipynb #12cca540
 _DIFFERENCE_COLUMNS = [
     *("method", "baseline", "runs"),
     *(name + end for name in _PAIRED for end in _BOUNDS),
@@ -153,12 +176,12 @@ def _difference(ours: _Average, theirs: _Average) -> dict[str, Any]:
         return _Average(runs, average.classes, average.repeats[0].bootstrap)
 
     ours, theirs = narrowed(ours), narrowed(theirs)
-    for name in _PAIRED:
+    for name in ours.draws.keys() & set(_PAIRED):
         row |= percentile_interval(ours.draws[name] - theirs.draws[name]).columns(name)
     costs = ours.cost("total_gmacs"), theirs.cost("total_gmacs")
     return row | {"total_gmacs_ratio": float(ratio(*costs))}
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #fcbe65cd
+# %% ../../nbs/3_scoring/21_comparison.ipynb #db95a182
 def _cases(run: Run) -> pd.DataFrame:
     return run.results.predictions[["site", "image", "patient"]].drop_duplicates()
 
@@ -170,6 +193,17 @@ def _check(runs: Sequence[Run]) -> None:
     tested = [_cases(run).assign(seed=run.seed, order=run.order) for run in runs]
     if again := pd.concat(tested).duplicated().sum():
         log.warning(f"The folds of {method} overlap: {again} test cases are repeats.")
+
+
+def _unused(runs: Sequence[Run]) -> tuple[str, ...]:
+    """How the columns begin that the target of these runs has no use for."""
+    leading = {run.results.leading.key for run in runs} or {"faa"}
+    if len(leading) > 1:
+        raise InputError("These runs predict different things, and cannot be compared.")
+    unused = {"mean_auroc", "mean_dice"} - leading
+    if "faa" not in leading:
+        unused |= {"faa", "faf", "worst_", "avg_acc", "majority", "ece"}
+    return (*unused, *([] if any(run.results.grades for run in runs) else ["kappa"]))
 
 
 def _averages(runs: Sequence[Run]) -> dict[str, _Average]:
@@ -185,7 +219,7 @@ def _averages(runs: Sequence[Run]) -> dict[str, _Average]:
         averages[method] = _Average(own, classes, bootstrap)
     return averages
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #6cc02bef
+# %% ../../nbs/3_scoring/21_comparison.ipynb #a08c8959
 def _notes(runs: Sequence[Run], failures: Sequence[Mapping[str, Any]]) -> list[str]:
     """What must travel with a printed table."""
     notes = []
@@ -204,6 +238,7 @@ def _page(
     results = [run.results for run in comparison.runs]
     return render(
         template,
+        outputs=results[0].outputs if results else None,
         rows=comparison.table.to_dict("records"),
         differences=comparison.differences.to_dict("records"),
         failures=comparison.failures,
@@ -214,7 +249,7 @@ def _page(
         plot=plot,
     )
 
-# %% ../../nbs/3_scoring/21_comparison.ipynb #d9b3ea87
+# %% ../../nbs/3_scoring/21_comparison.ipynb #fa252678
 class Comparison:
     """Finished runs side by side. Each failure has a `method`, `run` and `error`."""
 
@@ -223,21 +258,22 @@ class Comparison:
     ) -> None:
         self.runs = list(runs)
         self.failures = [dict(failure) for failure in failures]
-        by_method = _averages(runs)
+        unused, by_method = _unused(runs), _averages(runs)
         self._averages = averages = list(by_method.values())
         rows = [_row(method, average) for method, average in by_method.items()]
         differences = [_difference(other, averages[0]) for other in averages[1:]]
         self.table = pd.DataFrame(rows, columns=_COLUMNS)
         self.differences = pd.DataFrame(differences, columns=_DIFFERENCE_COLUMNS)
-        if not any(run.results.grades for run in runs):
-            for table in self.table, self.differences:
-                for name in table.filter(like="kappa"):
-                    del table[name]
+        for table in self.table, self.differences:
+            for name in table.columns[table.columns.str.startswith(unused)]:
+                del table[name]
 
     def plot(self) -> "Figure":
-        """Final accuracy against the compute of one run."""
+        """The final score against the compute of one run."""
         from medcl_nb.scoring.reports.plots import accuracy_against_compute
 
+        if self.runs and (outputs := self.runs[0].results.outputs):
+            return accuracy_against_compute(self.table, outputs.key, outputs.title)
         return accuracy_against_compute(self.table)
 
     def save(self, folder: PathLike) -> None:
@@ -255,8 +291,10 @@ class Comparison:
         write_text(out / "report.html", page)
 
     def __repr__(self) -> str:
-        shown = ["method", "runs", "faa", "majority", "faf", "bwt", "worst_recall"]
-        found = self.table.filter([*shown, "kappa", "total_gmacs"])
+        shown = ["method", "runs", "faa", "mean_auroc", "mean_dice", "majority", "faf"]
+        found = self.table.filter(
+            [*shown, "bwt", "worst_recall", "kappa", "total_gmacs"]
+        )
         table = found.round(3).to_string(index=False)
         return "\n".join([table, *_notes(self.runs, self.failures)])
 

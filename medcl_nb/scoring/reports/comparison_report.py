@@ -16,11 +16,13 @@ import pandas as pd
 from ..intervals import Estimate
 from .pages import amount
 
-# %% ../../../nbs/3_scoring/reports/16_comparison_report.ipynb #c893f5ee
+# %% ../../../nbs/3_scoring/reports/16_comparison_report.ipynb #b4c1f9d0
 _HEADINGS = {
     "method": "Method",
     "runs": "Runs",
     "faa": "FAA",
+    "mean_auroc": "Mean AUROC",
+    "mean_dice": "Dice",
     "majority": "Majority guess",
     "faf": "FAF",
     "kappa": "Kappa",

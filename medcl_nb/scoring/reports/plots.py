@@ -190,39 +190,46 @@ def overview(scores: SiteScores) -> Figure:
     _draw_curves(figure.add_subfigure(places[1]), scores)
     return figure
 
-# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #2621671d
-def _draw_method(axes: Axes, number: int, row: dict[Any, Any]) -> Line2D:
+# %% ../../../nbs/3_scoring/reports/11_plots.ipynb #67dc29f4
+def _draw_method(axes: Axes, number: int, row: dict[Any, Any], key: str) -> Line2D:
     cost = row["total_gmacs"] if row["total_gmacs"] > 0 else math.nan
     colour, marker = f"C{number % 10}", "osD^v"[number % 5 - number // 10 % 5]
-    (point,) = axes.plot([cost], [row["faa"]], marker, color=colour)
-    axes.plot([cost, cost], [row["faa_low"], row["faa_high"]], color=colour)
+    (point,) = axes.plot([cost], [row[key]], marker, color=colour)
+    axes.plot([cost, cost], [row[f"{key}_low"], row[f"{key}_high"]], color=colour)
     if cost > 0:
-        place = cost, row["faa"]
+        place = cost, row[key]
         axes.annotate(
             f"{number + 1}", place, (6, 3), textcoords="offset points", size=9
         )
     return point
 
 
-def accuracy_against_compute(table: pd.DataFrame) -> Figure:
-    """Each method's final accuracy and interval, from a comparison's table."""
+def accuracy_against_compute(
+    table: pd.DataFrame, key: str = "faa", title: str = "accuracy"
+) -> Figure:
+    """Each method's final score and interval, from a comparison's table."""
     figure = new_figure(9, max(3.8, 1 + 0.25 * len(table)))
     axes, rows = figure.add_subplot(), table.to_dict("records")
     if rows:
-        points = [_draw_method(axes, number, row) for number, row in enumerate(rows)]
-        guess = axes.axhline(table.sort_values("runs")["majority"].iloc[-1], **_GUESS)
+        points = [
+            _draw_method(axes, number, row, key) for number, row in enumerate(rows)
+        ]
         names = [
             name if row["total_gmacs"] > 0 else f"{name} (no compute figure)"
             for name, row in zip(numbered(list(table["method"]), 28), rows, strict=True)
         ]
-        names.append("majority guess")
-        legend(figure, [*points, guess], names, loc="outside right upper")
+        if "majority" in table:
+            guess = table.sort_values("runs")["majority"].iloc[-1]
+            points.append(axes.axhline(guess, **_GUESS))
+            names.append("majority guess")
+        legend(figure, points, names, loc="outside right upper")
     costs = np.log10([cost for cost in table["total_gmacs"] if cost > 0] or [1.0])
     axes.set_xlim(10 ** np.floor(costs.min() - 0.08), 10 ** np.ceil(costs.max() + 0.08))
     axes.set(xscale="log", xlabel="training compute per run (GMACs, log scale)")
-    axes.set_ylabel("final accuracy, 95% interval")
+    axes.set_ylabel(f"final {title}, 95% interval")
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.12g}"))
     axes.xaxis.set_minor_formatter(ticker.NullFormatter())
-    in_percent(axes.yaxis)
+    if key == "faa":
+        in_percent(axes.yaxis)
     axes.grid(color="#eee")
     return figure
