@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['emptied', 'heir', 'require_own', 'without', 'rolled_back', 'purge']
 
-# %% ../../nbs/7_learning/18_undoing.ipynb #8611576e
+# %% ../../nbs/7_learning/18_undoing.ipynb #8a45d54e
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,15 +17,9 @@ from .ledger import Ledger
 from .model import Model, build
 from .processes import on_first
 from ..trust.operating_point import OperatingPoint
-from ..trust.site_calibration import Calibration
+from ..trust.site_calibration import Calibration, within
 
-# %% ../../nbs/7_learning/18_undoing.ipynb #1d937590
-def _within(one: Calibration, classes: Sequence[str]) -> bool:
-    return {*one.classes, *(one.question.positive if one.question else ())} <= {
-        *classes
-    }
-
-
+# %% ../../nbs/7_learning/18_undoing.ipynb #64d1d989
 def emptied(
     calibrations: Sequence[Calibration], classes: Sequence[str]
 ) -> tuple[Calibration, ...]:
@@ -41,9 +35,9 @@ def emptied(
         point = one.point and unset(one.point)
         return replace(bare, point=point, points=tuple(map(unset, one.points)))
 
-    return tuple(empty(one) for one in calibrations if _within(one, classes))
+    return tuple(map(empty, within(calibrations, classes)))
 
-# %% ../../nbs/7_learning/18_undoing.ipynb #7705d834
+# %% ../../nbs/7_learning/18_undoing.ipynb #df8191a5
 def heir(model: Model, rest: Model, gone: str) -> Model:
     """`rest`, with all that `model` keeps about sites other than `gone`."""
 
@@ -57,9 +51,7 @@ def heir(model: Model, rest: Model, gone: str) -> Model:
         field_profiles=others(model.field_profiles),
         ledgers=others(model.ledgers),
         calibrations=tuple(
-            one
-            for one in model.calibrations
-            if one.site != gone and _within(one, rest.classes)
+            one for one in within(model.calibrations, rest.classes) if one.site != gone
         ),
         history=(*model.history, Change("forgotten", gone, sum(images))),
     )
