@@ -41,12 +41,12 @@ class Augmentation:
         inner = slice(margin, margin + len(pixels))
         return np.asarray(turned)[inner, inner]
 
-# %% ../../nbs/2_data/21_batches.ipynb #441c9597
+# %% ../../nbs/2_data/21_batches.ipynb #e4e65481
 @dataclass(frozen=True)
 class Batch:
     """What a loss or a sweep receives."""
 
-    images: Tensor  # (images, 3, pixels, pixels), normalised
+    images: Tensor  # (cases, *stack, 3, pixels, pixels), normalised
     labels: Tensor  # (images,), positions in the model's list of classes
     rows: Tensor  # (images,), positions among the site's training cases
     fields: Sequence[Fields] = ()  # each case's, for a method with `text_columns`
@@ -57,7 +57,7 @@ class Batch:
     whole: Callable[[Tensor], Tensor] = field(default=Tensor.detach, kw_only=True)
     """In a loss: from a row per image here to a row per image of all processes."""
 
-# %% ../../nbs/2_data/21_batches.ipynb #c37393cf
+# %% ../../nbs/2_data/21_batches.ipynb #d1802288
 @dataclass(frozen=True)
 class Loader:
     """Streams a table of cases by `path`, and any `digest`, `target` and `fields`."""
@@ -105,11 +105,12 @@ class Loader:
             return augment(pixels, row) if augment else pixels
 
         rows = range(len(cases)) if order is None else order
-        for done in stream(load, rows, size, failures):
+        for done in stream(load, rows, size, failures, bool(self.preprocessing.stack)):
             batch = self._batch(cases.iloc[list(done)], done)
             if self.cache and self.cache.folder and digests is not None and not augment:
-                for row, image in zip(done, batch.images.cpu(), strict=True):
-                    self.cache.claim(image.numpy().tobytes(), digests[row])
+                for row, case in zip(done, batch.images.cpu(), strict=True):
+                    for image in case if case.ndim == 4 else [case]:
+                        self.cache.claim(image.numpy().tobytes(), digests[row])
             yield batch
 
 # %% ../../nbs/2_data/21_batches.ipynb #7a84a5ae

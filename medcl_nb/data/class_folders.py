@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['folder_cases', 'folder_doubts']
 
-# %% ../../nbs/2_data/10_class_folders.ipynb #b21b7eb1
+# %% ../../nbs/2_data/10_class_folders.ipynb #5271c4b4
 import os
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..base.errors import InputError, listing, log
 from .columns import split_in
-from .image_finder import list_folder, walk
+from .image_finder import list_folder, walk_cases
 from .problems import Problem, warning
 from .sources import Source
 from ..reading.cells import name_key
@@ -35,16 +35,16 @@ def _class_root(folder: str) -> str:
         folder = path
     return folder
 
-# %% ../../nbs/2_data/10_class_folders.ipynb #8bee3e6c
+# %% ../../nbs/2_data/10_class_folders.ipynb #633b11a9
 _MASKS = (
     r"\w*masks\w*|(?!with|no)\w*mask|(annotation|segmentation|groundtruth)s?|gt|labels"
 )
 
 
-def _tree(root: str) -> Iterator[dict[str, str]]:
+def _tree(root: str, series: bool) -> Iterator[dict[str, str]]:
     """Each folder, with an empty `path`, and each file under `root`."""
     top = _class_root(root)
-    for folder, names in walk(top):
+    for folder, names in walk_cases(top, series):
         parts = PurePath(os.path.relpath(folder, top)).parts
         plain = [part for part in parts if not split_in(part)]
         label = plain[0] if plain else ""
@@ -60,11 +60,14 @@ def _tree(root: str) -> Iterator[dict[str, str]]:
         yield row | {"image": "", "path": ""}
         prefix = PurePath(os.path.relpath(folder, root)).as_posix() + "/"
         absolute = os.path.abspath(folder)
-        for name in names:
+        if names is None and len(plain) > 1:  # a class's own folder is never a case
+            yield row | {"image": prefix[:-1], "path": absolute}
+            continue
+        for name in list_folder(folder)[1] if names is None else names:
             image = prefix.removeprefix("./") + name
             yield row | {"image": image, "path": os.path.join(absolute, name)}
 
-# %% ../../nbs/2_data/10_class_folders.ipynb #042a0948
+# %% ../../nbs/2_data/10_class_folders.ipynb #10eb238a
 def _oddities(tree: pd.DataFrame, images: pd.DataFrame) -> Iterator[tuple[str, str]]:
     inner = [set(names) - {""} for _, names in tree.groupby("label")["inner"]]
     inner = list(filter(None, inner))
@@ -95,8 +98,8 @@ def folder_cases(
                 f"{source.folder}: {key} is not used, because there is no table."
             )
     for root in options.get("images") or [source.folder]:
-        tree = pd.DataFrame(_tree(root))
-        images = tree[[bool(path) and is_image(path) for path in tree["path"]]]
+        tree = pd.DataFrame(_tree(root, not options.get("single_slices")))
+        images = tree[[is_image(path) or os.path.isdir(path) for path in tree["path"]]]
         if images.empty:
             raise InputError(f"{root}: found neither a label table nor images.")
         if labelled and (images["label"] == "").all():

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Picture', 'decode', 'Examination']
 
-# %% ../../nbs/2_data/13_examination.ipynb #dde3e494
+# %% ../../nbs/2_data/13_examination.ipynb #67e0f803
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -15,8 +16,10 @@ from ..base.errors import progress
 from .problems import warning
 from .sites import Site
 from ..reading.images import ImageError, picture_digest, read_image
+from ..reading.series import is_volume, open_volume
+from ..reading.volumes import volume_digest
 
-# %% ../../nbs/2_data/13_examination.ipynb #3e8e4f7d
+# %% ../../nbs/2_data/13_examination.ipynb #5dd86edc
 class Picture(NamedTuple):
     """What decoding a file showed."""
 
@@ -24,10 +27,20 @@ class Picture(NamedTuple):
     fault: str = ""
     guessed_bits: float = 0
     notes: Sequence[str] = ()
+    volume: bool = False
+
+
+_ONE_VOLUME = threading.Lock()  # in memory at a time
 
 
 def _picture(path: str) -> Picture:
     try:
+        if is_volume(path):
+            with _ONE_VOLUME:
+                volume = open_volume(path)
+                return Picture(
+                    volume_digest(volume.values()), "", 0, volume.notes, True
+                )
         image = read_image(path)
     except ImageError as error:
         return Picture(fault=error.cause)
@@ -93,17 +106,19 @@ class Examination:
         if skip and faults:
             self.cases = self.cases.drop(index=list({fault[0] for fault in faults}))
 
-# %% ../../nbs/2_data/13_examination.ipynb #c0455204
+# %% ../../nbs/2_data/13_examination.ipynb #5be19165
 def _broken(
     exam: Examination, pictures: Sequence[Picture]
 ) -> list[tuple[int, str, str]]:
-    faults = []
+    faults, kinds = [], [picture.volume for picture in pictures if picture.digest]
+    volumes = 2 * sum(kinds) > len(kinds)
+    odd = "a flat image among volumes" if volumes else "a volume among flat images"
     rows = zip(exam.cases.index, exam.cases["image"].tolist(), pictures, strict=True)
     for position, image, picture in rows:
         for note in picture.notes:
             exam.add("odd-image", f"image {image!r}: {note.rstrip('.')}.", position)
-        if picture.fault:
-            message = f"image {image!r}: {picture.fault.rstrip('.')}."
+        if picture.fault or (picture.digest and picture.volume != volumes):
+            message = f"image {image!r}: {picture.fault.rstrip('.') or f'it is {odd}'}."
             faults.append((position, "broken-image", message))
     return faults
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Listing', 'Source', 'find_source']
 
-# %% ../../nbs/2_data/08_sources.ipynb #0052d4f7
+# %% ../../nbs/2_data/08_sources.ipynb #913049d3
 import os
 import re
 import reprlib
@@ -36,7 +36,7 @@ from medcl_nb.data.options import (
     read_toml,
 )
 from ..reading.cells import name_key
-from ..reading.images import IMAGE_SUFFIXES
+from ..reading.images import image_suffix
 from ..reading.memory import Held
 from medcl_nb.reading.tables import (
     TABLE_SUFFIXES,
@@ -269,7 +269,7 @@ def _listing(
     )
     return Listing(table, finder, part.split or split)
 
-# %% ../../nbs/2_data/08_sources.ipynb #9fae1253
+# %% ../../nbs/2_data/08_sources.ipynb #248b7b46
 def _settings(
     source: object, keywords: dict[str, Any]
 ) -> tuple[str, list[dict[str, Any]]]:
@@ -290,7 +290,7 @@ def _settings(
         stored = _located(
             {key: stored[key] for key in stored.keys() - keywords.keys()}, folder
         )
-    elif os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES | {".zip"}:
+    elif image_suffix(path) or path.lower().endswith(".zip"):
         raise InputError(
             f"{path}: a site is a folder (unpacked), a table or a site.toml."
         )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predictor', 'disease_of', 'check_grid', 'explain_case', 'write_explanations']
 
-# %% ../../nbs/7_learning/15_explaining.ipynb #10e673f6
+# %% ../../nbs/7_learning/15_explaining.ipynb #6d24f272
 import base64
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from PIL import Image
 
 from ..base.files import replacing, write_csv, write_text
 from ..base.settings import require
-from ..data.batches import Batch, Loader, Preprocessing, content_box
+from ..data.batches import Batch, Loader
 from .calibrating import Names, question_of
 from .referee import Referee
 from ..reading.images import disc_box, read_image
@@ -96,21 +96,11 @@ def disease_of(referee: Referee, positive: Names | None = None) -> Disease:
         return Disease(referee.question.positive, "operating point")
     return disease_among(classes, model.method.target.facts(classes).get("grades", ()))
 
-# %% ../../nbs/7_learning/15_explaining.ipynb #b7af0416
-def _kept_box(steps: Preprocessing, image: Image.Image) -> Floats:
-    """The part of `image` that `steps.shrink` keeps."""
-    if steps.whole:
-        return np.array(content_box(image), float)
-    size = np.array(image.size)
-    resized = steps.resize * size // (size.min() if steps.keep_aspect else size)
-    corner = (resized - steps.pixels) // 2
-    return np.ravel([corner, corner + steps.pixels] * (size / resized))
-
-
+# %% ../../nbs/7_learning/15_explaining.ipynb #9e806427
 def _original(loader: Loader, path: str) -> Original:
     image = read_image(path)
     disc = disc_box(image) if loader.crop else (0, 0, *image.size)
-    box = _kept_box(loader.preprocessing, image.crop(disc)) + np.tile(disc[:2], 2)
+    box = loader.preprocessing.kept_box(image.crop(disc)) + np.tile(disc[:2], 2)
     shares = box / np.tile(image.size, 2)
     image.thumbnail((640, 640), Image.Resampling.LANCZOS)
     return Original(np.asarray(image), tuple(shares * np.tile(image.size, 2)))

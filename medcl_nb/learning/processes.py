@@ -175,7 +175,7 @@ def locked_by_first(folder: PathLike) -> Iterator[None]:
         on_first(held.enter_context, locked(folder))
         yield
 
-# %% ../../nbs/7_learning/01_processes.ipynb #599781bc
+# %% ../../nbs/7_learning/01_processes.ipynb #64314597
 @dataclass(frozen=True)
 class Share:
     """One process's part of a batch."""
@@ -213,6 +213,8 @@ def shares(
     augment: Augmentation | None = None,
 ) -> Iterator[Share]:
     """This process's part of each batch of `size` cases, in `order`."""
+    if loader.preprocessing.stack:  # a volume is a batch by itself
+        size = position()[1]
     steps = [order[start : start + size] for start in range(0, len(order), size)]
     if parts := [own_rows(step) or step[:1] for step in steps]:
         rows = [row for part in parts for row in part]

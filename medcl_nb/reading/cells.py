@@ -6,7 +6,7 @@
 __all__ = ['MAX_ROWS', 'MAX_CELLS', 'MAX_BYTES', 'HEAD', 'Row', 'too_large', 'check_extent', 'trim', 'as_text', 'name_key',
            'names_image']
 
-# %% ../../nbs/1_reading/10_cells.ipynb #ff7122aa
+# %% ../../nbs/1_reading/10_cells.ipynb #82fa5e6b
 import datetime
 import numbers
 import re
@@ -17,7 +17,7 @@ from typing import Any
 import pandas as pd
 
 from ..base.errors import InputError
-from .images import IMAGE_SUFFIXES
+from .images import image_suffix
 
 # %% ../../nbs/1_reading/10_cells.ipynb #108d7427
 MAX_ROWS = 5_000_000
@@ -64,7 +64,7 @@ def as_text(value: Any) -> str:
         return str(value).removesuffix(".0")
     return str(value)
 
-# %% ../../nbs/1_reading/10_cells.ipynb #1202cd5c
+# %% ../../nbs/1_reading/10_cells.ipynb #83f14d39
 def name_key(name: str) -> str:
     """A column name without case, spaces, punctuation or a remark in brackets."""
     plain = unicodedata.normalize("NFKC", name[:1000]).casefold()
@@ -75,4 +75,4 @@ def name_key(name: str) -> str:
 
 def names_image(cell: str) -> bool:
     """Whether the cell ends in an image's extension."""
-    return cell[cell.rfind(".") :].lower() in IMAGE_SUFFIXES
+    return bool(image_suffix(cell))
