@@ -23,7 +23,7 @@ from medcl_nb.trust.poor_images import (
     quality_reasons,
 )
 
-# %% ../../nbs/7_learning/01_observations.ipynb #9e6cfed8
+# %% ../../nbs/7_learning/01_observations.ipynb #e979c000
 def patient_numbers(cases: pd.DataFrame) -> NDArray[Any]:
     """A number for each case's patient, counted in the order of the rows."""
     return pd.factorize(patient_keys(cases))[0]
@@ -44,7 +44,9 @@ class Observations:
     def note(
         self, rows: NDArray[Any], levels: NDArray[Any], features: NDArray[Any]
     ) -> None:
-        """Take in some cases' `levels` (cases, side, side, 3), from 0 to 255."""
+        """Take in some cases' `levels` (cases, ..., side, side, 3), from 0 to 255."""
+        if levels.ndim == 5:  # a volume is judged by its most varied slice
+            levels = levels[range(len(levels)), levels.std((2, 3, 4)).argmax(1)]
         self.blank[rows] = is_blank(levels)
         if self.features.size:
             self.features[rows] = features

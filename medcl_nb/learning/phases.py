@@ -106,7 +106,7 @@ class Lesson:
 def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: value.clone() for name, value in tensors.items()}
 
-# %% ../../nbs/7_learning/06_phases.ipynb #d92477a3
+# %% ../../nbs/7_learning/06_phases.ipynb #5d62057a
 def _train_only(method: Method, phase: Fit) -> None:
     method.requires_grad_(False).train()
     for parameter in phase.parameters:
@@ -117,7 +117,7 @@ def _costs(lesson: Lesson) -> tuple[float, float]:
     """GMACs per image of the current phase's step, and of a prediction."""
     method, settings = copy.deepcopy(lesson.method), lesson.settings
     phase = method.phases()[lesson.progress.phase]
-    (batch,) = lesson.loader.batches(lesson.train[:2], 2)
+    batch, *_ = lesson.loader.batches(lesson.train[:2], 2)
     share = settings.patch_share if isinstance(phase, Fit) else 1
     with seeded("count"), method.backbone.running("fp32", share):
         with torch.no_grad():

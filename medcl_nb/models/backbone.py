@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['TextTower', 'Backbone', 'open_encoder']
 
-# %% ../../nbs/4_models/04_backbone.ipynb #6717c6dc
+# %% ../../nbs/4_models/04_backbone.ipynb #58e673a3
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.settings import Settings, View, require
+from ..data.slicing import slicing_of
 from .blocks import Block
 from .checkpoints import load_config, weight_hash
 from .encoder import Encoder, Level, Pooling, StockEncoder
@@ -193,11 +195,8 @@ class Backbone(_Steps):
         flat = self.frozen(images, f"trunk {blocks}", compute)
         return flat.reshape(len(flat), -1, self.width)
 
-# %% ../../nbs/4_models/04_backbone.ipynb #505f4e17
-def open_encoder(
-    settings: Settings, opens_blocks: bool, revision: str | None = None
-) -> Encoder:
-    """The encoder that `settings` name; with `opens_blocks`, always a `Backbone`."""
+# %% ../../nbs/4_models/04_backbone.ipynb #8429326c
+def _opened(settings: Settings, opens_blocks: bool, revision: str | None) -> Encoder:
     name = settings.backbone
     place = name, settings.pixels, revision, settings.view
     opened = opens_blocks or load_config(name, revision).model_type in _FAMILIES
@@ -209,3 +208,14 @@ def open_encoder(
     depth, backbone.thin_after = len(backbone.blocks), after
     require(0 < after < depth, "thin_after", after, f"1 to {depth - 1}")
     return backbone
+
+
+def open_encoder(
+    settings: Settings, opens_blocks: bool, revision: str | None = None
+) -> Encoder:
+    """The encoder that `settings` name; with `opens_blocks`, always a `Backbone`."""
+    if (slicing := slicing_of(settings)) and opens_blocks:
+        raise InputError("This method cannot learn volumes. Use ridge or fed-ridge.")
+    encoder = _opened(settings, opens_blocks, revision)
+    encoder.preprocessing = replace(encoder.preprocessing, slicing=slicing)
+    return encoder
