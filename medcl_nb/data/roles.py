@@ -99,11 +99,11 @@ def patients_by_pattern(images: Iterable[str], pattern: str) -> list[str]:
         (match[1 if match.re.groups else 0] or "") if match else "" for match in matches
     ]
 
-# %% ../../nbs/2_data/09_roles.ipynb #ebd7265c
+# %% ../../nbs/2_data/09_roles.ipynb #7c4538b1
 _OF_TABLES = ["image_column", "label_column", "one_hot", "patient_column"]
 _COLUMNS = [*_OF_TABLES, "split_column"]  # an empty one also sets split folders aside
 _KEPT = [*_COLUMNS, "patient_pattern", "empty_label"]
-_RECALLED = [*_KEPT, "split_seed", "test_share", "split_rule"]
+_RECALLED = [*_KEPT, "split_seed", "test_share", "split_rule", "single_slices"]
 
 
 def reading_of(source: Source) -> dict[str, Any]:
