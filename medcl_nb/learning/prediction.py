@@ -93,7 +93,7 @@ def stage_predictions(
         tables.append(labelled(site, stage, cases, found))
     return pd.concat(tables, ignore_index=True)
 
-# %% ../../nbs/7_learning/14_prediction.ipynb #be3ef897
+# %% ../../nbs/7_learning/14_prediction.ipynb #b01d596e
 _OF_FITS = {
     "epochs",
     "patience",
@@ -113,6 +113,8 @@ def settings_in_use(model: Model, names: Iterable[str]) -> list[str]:
         unused |= _OF_FITS
     if model.recipe.settings.grades is None:
         unused.add("grades")
+    if model.recipe.settings.planes is None:
+        unused |= {"planes", "slices", "window"}
     if model.method.target.exclusive:
         unused.add("predicts")
     if not model.method.text_columns:

@@ -207,7 +207,7 @@ def make_recipe(
     _require_target(name, found, settings)
     return Recipe(name, found, profile, settings, typed, frozenset(given))
 
-# %% ../../nbs/6_methods/02_registry.ipynb #d60bb50b
+# %% ../../nbs/6_methods/02_registry.ipynb #84252551
 class EncoderOptions(TypedDict, total=False):
     """Where the frozen weights are."""
 
@@ -233,6 +233,14 @@ class RunOptions(EncoderOptions, total=False):
         str | Sequence[str | int],
         Help("the labels are ordered: all of them, lowest first", "0,1,2"),
     ]
+    window: Annotated[
+        str | Sequence[str | int],
+        Help("for volumes: a CT window, such as lung or 40,400", "NAME"),
+    ]
+    planes: Annotated[
+        str | Sequence[str], Help("for volumes: of axial, coronal and sagittal", "A,B")
+    ]
+    slices: Annotated[int, Help("for volumes: slices in each plane (32)", "N")]
     predicts: Annotated[
         str,
         Help("classes, findings or masks; by default, what the first site has", "WHAT"),

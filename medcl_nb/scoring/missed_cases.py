@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_missed']
 
-# %% ../../nbs/3_scoring/22_missed_cases.ipynb #69346998
+# %% ../../nbs/3_scoring/22_missed_cases.ipynb #af871adf
 import base64
 import io
 from collections.abc import Mapping
@@ -14,11 +14,12 @@ from typing import Any
 
 from ..base.errors import InputError
 from ..base.files import PathLike, write_text
-from ..reading.images import ImageError, read_image
+from ..data.preprocessing import open_case
+from ..reading.images import ImageError
 from .reports.pages import render
 from .results import Results
 
-# %% ../../nbs/3_scoring/22_missed_cases.ipynb #587b2147
+# %% ../../nbs/3_scoring/22_missed_cases.ipynb #1789dda0
 _SIDE, _MOST_IMAGES = 768, 300
 
 
@@ -26,7 +27,7 @@ def _pictured(row: Mapping[Any, Any], path: PathLike | None) -> dict[str, Any]:
     if not path:
         return {**row, "picture": "", "problem": "the case has no image."}
     try:
-        image = read_image(path)
+        image = open_case(path).section()[0]
     except ImageError as error:
         return {**row, "picture": "", "problem": error.cause}
     image.thumbnail((_SIDE, _SIDE))
