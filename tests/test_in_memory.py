@@ -63,6 +63,6 @@ def test_a_dataset_teaches_what_its_folder_does(site, new, library, tmp_path):
     learner = new().learn(opened, out=tmp_path / "model")
     expected = new().learn(site).predict(files)["p_benign"]
     assert np.allclose(learner.predict(dataset)["p_benign"], expected, atol=1e-5)
-    learner.evaluate(opened, tmp_path / "out", positive="malignant", missed=True)
+    learner.audit(opened, tmp_path / "audit")
     for path in tmp_path.rglob("*.*"):
         assert b"<memory" not in path.read_bytes(), path

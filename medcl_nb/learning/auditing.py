@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pooled_cases', 'Audit', 'findings', 'audit_sites']
 
-# %% ../../nbs/7_learning/19_auditing.ipynb #21ea42ed
+# %% ../../nbs/7_learning/19_auditing.ipynb #f18716fb
 import base64
 import io
 import os
@@ -33,6 +33,7 @@ from ..data.targets import Target
 from .embedding import features_of
 from .model import Model, spell_as
 from ..reading.images import read_image
+from ..reading.memory import plain_name
 from ..scoring.reports.pages import render
 from ..trust.label_errors import joined, label_doubts
 from ..trust.near_duplicates import near_duplicates
@@ -123,7 +124,7 @@ def _page(audit: Audit, synthetic: bool) -> str:
         thumbnail=_thumbnail,
     )
 
-# %% ../../nbs/7_learning/19_auditing.ipynb #a32e409c
+# %% ../../nbs/7_learning/19_auditing.ipynb #6b814b21
 _JOB = {"the command": "audit"}
 
 
@@ -147,8 +148,9 @@ def _holding(folder: Path) -> Iterator[None]:
 def _write(folder: Path, audit: Audit, synthetic: bool) -> None:
     page = _page(audit, synthetic)
     write_json(folder / "job.json", _JOB)
-    write_csv(folder / "labels.csv", audit.labels)
-    write_csv(folder / "duplicates.csv", audit.duplicates)
+    for name, table in ("labels", audit.labels), ("duplicates", audit.duplicates):
+        paths = table.filter(regex="path$").map(plain_name)
+        write_csv(folder / f"{name}.csv", table.assign(**paths))
     write_text(folder / "audit.html", page)
 
 # %% ../../nbs/7_learning/19_auditing.ipynb #138e3dc5

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Upload', 'Desk']
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #dc5e9fcf
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #5d06ba8d
 import base64
 import hashlib
 import io
@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,13 +23,13 @@ from ...base.errors import InputError, choices, listing, log
 from ...data.cases import dicom_patients
 from ...data.fields import read_fields
 from ...data.preprocessing import open_case
+from ...learning.either_model import open_referee
+from ...learning.judging import BaseReferee
+from ...learning.onnx_file import OnnxModel
 from ...reading.arrays import hold
 from ...reading.dicom import DICOM_SUFFIXES
 from ...reading.images import VOLUMES
 from ...scoring.reports.pages import render
-
-if TYPE_CHECKING:
-    from medcl_nb.learning.referee import Referee
 
 # %% ../../../nbs/9_apps/service/40_desk.ipynb #84ab0941
 def _data_address(png: bytes) -> str:
@@ -85,7 +85,7 @@ def _case(upload: Upload, known: list[str]) -> pd.DataFrame:
         raise InputError("Send the file in the multipart field 'image'.")
     return pd.DataFrame([row | {"fields": filled} if known else row])
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #bd6b2a1a
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #934f0be4
 def _version(folder: Path) -> str:
     """A short text that changes whenever the folder's model does."""
     try:
@@ -96,21 +96,14 @@ def _version(folder: Path) -> str:
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
 
 
-def _open(folder: Path, site: str | None, options: Mapping[str, Any]) -> "Referee":
-    from medcl_nb.learning.learner import Learner
-    from medcl_nb.learning.model import loader_for
-    from medcl_nb.learning.referee import Referee
-
-    options = dict(options)
-    precision = options.pop("precision", None)
-    model = Learner.load(folder, **options)._ready(precision)
-    referee = Referee(model, loader_for(model, None), site)
+def _open(folder: Path, site: str | None, options: Mapping[str, Any]) -> BaseReferee:
+    referee = open_referee(folder, site, **options)
     known = list(referee.model.method.text_columns)
     Image.new("RGB", (32, 32)).save(blank := io.BytesIO(), "PNG")
     referee.predict(_case(Upload(blank.getvalue()), known))
     return referee.announce()
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #87e5c99d
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #62b0b9fb
 class _Following:
     def __init__(self, folder: Path, site: str | None = None, **options: Any) -> None:
         self._folder, self._site, self._options = folder, site, options
@@ -127,7 +120,9 @@ class _Following:
             "fields": list(model.method.text_columns),
             "synthetic": any(site.synthetic for site in model.sites),
             "notice": self._referee.notice,
-            "explains": "explain" not in model.method.target.lacks,
+            "calibrated": self._referee.calibration is not None,
+            "explains": not isinstance(model, OnnxModel)
+            and "explain" not in model.method.target.lacks,
             "outdated": False,
         }
 
@@ -145,8 +140,8 @@ class _Following:
             self.about = self.about | {"outdated": True}
             self._retry = time.monotonic() + 5
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #7b3b71b0
-def _influence(referee: "Referee", case: pd.DataFrame, table: pd.DataFrame) -> str:
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #ec1f8d2f
+def _influence(referee: Any, case: pd.DataFrame, table: pd.DataFrame) -> str:
     from medcl_nb.learning.explaining import explain_case
     from medcl_nb.scoring.reports.plots import as_png
 
@@ -154,7 +149,7 @@ def _influence(referee: "Referee", case: pd.DataFrame, table: pd.DataFrame) -> s
     found = explain_case(referee, case.iloc[0], answer, grid=8)
     return _data_address(as_png(found.plot()))
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #b14b1e73
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #16c7d9f2
 class Desk(_Following):
     """Answers uploads with the model in `folder`. Use it from one thread at a time."""
 
@@ -180,7 +175,7 @@ class Desk(_Following):
             answer=answer,
             classes=sorted(self.about["classes"], key=lambda one: -answer[f"p_{one}"]),
             fields=case["fields"][0] if "fields" in case else {},
-            notice=self.about["notice"],
+            about=self.about,
             picture=answered and path and _preview(path),
             explains=explains,
             influence=explain and explains and _influence(self._referee, case, table),
