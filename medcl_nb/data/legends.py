@@ -24,16 +24,17 @@ def _by_colour(masks: Sequence[Held]) -> bool:
     moved_black = any(number != "0" and colour == "0" for number, colour in pairs)
     return len(pairs) > min(len(numbers), len(colours)) or plain_colours or moved_black
 
-# %% ../../nbs/2_data/03_legends.ipynb #4b62b7e9
+# %% ../../nbs/2_data/03_legends.ipynb #67e67697
 _WHITE = ("1", "255", "65535")
 
 
-def _own_names(drawn: Sequence[set[str]]) -> dict[str, str]:
+def _own_names(drawn: Sequence[set[str]], expected: Sequence[str]) -> dict[str, str]:
     counts = Counter(value for values in drawn for value in values)
     rare = min(max(1, len(drawn) // 100), max(counts.values(), default=0) // 4)
-    usual = {value for value in counts if counts[value] > rare}
+    usual = {value for value in counts if counts[value] > rare or value in expected}
     one_colour = len(usual) == 1 and min(usual).startswith("#")
     alone = all(len(values & usual) < 2 for values in drawn)
+    alone &= (usual - {"1"}).isdisjoint(expected)
     if not (alone and (one_colour or usual <= set(_WHITE))):
         return {value: value for value in usual}
     beside = {one for values in drawn if values & usual for one in values - usual}
@@ -50,7 +51,7 @@ def _given_names(given: Mapping[str, str], own: Mapping[str, str]) -> dict[str, 
         return dict.fromkeys(own, min(named.values())) | names
     return names
 
-# %% ../../nbs/2_data/03_legends.ipynb #347122a7
+# %% ../../nbs/2_data/03_legends.ipynb #16c4a8f9
 MOST_STRUCTURES = 32
 
 
@@ -61,14 +62,20 @@ class Legend(NamedTuple):
     fault: str = ""
 
 
-def legends(masks: Sequence[Held], given: Mapping[str, str]) -> list[Legend]:
-    """A legend for each of a site's masks. `given` holds the user's names, if any."""
+def legends(
+    masks: Sequence[Held], given: Mapping[str, str], outlined: Sequence[str] = ()
+) -> list[Legend]:
+    """A legend for each of a site's masks, under any names that the user has `given`.
+
+    The `outlined` structures are expected, however few of these masks hold them.
+    """
     by_colour = _by_colour(masks)
     spelled = [
         {value: (by_colour and colour) or value for value, colour in mask.items()}
         for mask in masks
     ]
-    names = _own_names([set(one.values()) - {"0"} for one in spelled])
+    drawn = [set(one.values()) - {"0"} for one in spelled]
+    names = _own_names(drawn, () if given else outlined)
     names = {"0": ""} | (_given_names(given, names) if given else names)
     known = listing(sorted(set(given or names) - {"0", "65535"}))
     found = []

@@ -94,7 +94,7 @@ def _pattern(key: str, value: Any) -> str:
     except re.error as error:
         raise InputError(f"{key} is not a regular expression ({error}).") from None
 
-# %% ../../nbs/2_data/06_options.ipynb #4f64e6ba
+# %% ../../nbs/2_data/06_options.ipynb #c830a61e
 @dataclass(frozen=True)
 class Part:
     """One of a site's tables, with what holds for it alone."""
@@ -135,11 +135,18 @@ def _labels(key: str, value: Any) -> Mapping[str, str] | str:
     return parse_label_map(value) if value else {}
 
 
+def _legend(key: str, value: Any) -> dict[str, str]:
+    wanted = "values with their names, as in 1=disc,2=cup"
+    if "=" not in str(value) and not isinstance(value, Mapping) or "|" in str(value):
+        raise InputError(f"{key} must be {wanted}, not {value!r}.")
+    return parse_label_map(_expect(key, value, (str, Mapping), wanted))
+
+
 def _where(key: str, value: Any) -> dict[str, tuple[str, ...]]:
     _expect(key, value, (str, Mapping), "columns with the values to keep")
     return parse_filter(value)
 
-# %% ../../nbs/2_data/06_options.ipynb #9139220e
+# %% ../../nbs/2_data/06_options.ipynb #8e3e9dcf
 def _by(read: Callable[[str, Any], Any]) -> PlainValidator:
     return PlainValidator(lambda value, info: read(info.field_name, value))
 
@@ -169,8 +176,11 @@ class TableOptions(TypedDict, total=False):
         _by(_pattern),
         Help("a regular expression that finds the patient in an image's path", "REGEX"),
     ]
+    single_slices: Annotated[
+        _Switch, Help("take each slice of a DICOM series as an image")
+    ]
 
-# %% ../../nbs/2_data/06_options.ipynb #c083bc00
+# %% ../../nbs/2_data/06_options.ipynb #efb2d6d8
 class SiteOptions(TableOptions, total=False):
     """How to read a site."""
 
@@ -195,6 +205,19 @@ class SiteOptions(TableOptions, total=False):
         str | None,
         _by(_mark),
         Help("several findings per image: what parts them in the label's cell", "'|'"),
+    ]
+    mask_column: Annotated[
+        _Column, Help("segmentation: the column, or folder, of the masks", "NAME")
+    ]
+    structures: Annotated[
+        str | Mapping[Any, Any] | None,
+        _by(_legend),
+        Help("segmentation: name the masks' values, as in 1=disc,2=cup", "MAP"),
+    ]
+    outlined: Annotated[
+        str | Sequence[str] | None,
+        _by(_commas),
+        Help("structures that the site outlines, even if no mask holds them", "A,B"),
     ]
     empty_label: Annotated[_Word, Help("the class of rows without a label", "CLASS")]
     split_column: Annotated[

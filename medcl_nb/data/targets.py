@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Floats', 'Groups', 'TARGETS', 'Target', 'Classes', 'Grades', 'target_named', 'target_asked', 'target_of']
 
-# %% ../../nbs/2_data/08_targets.ipynb #9b672b01
+# %% ../../nbs/2_data/08_targets.ipynb #ee269f71
 import importlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -122,7 +123,7 @@ class _Labels(_Reads):
         """A row of numbers for each class, in columns orthogonal under `shares`."""
         return np.eye(len(classes))
 
-# %% ../../nbs/2_data/08_targets.ipynb #1db3299a
+# %% ../../nbs/2_data/08_targets.ipynb #ee363063
 class Target(_Labels):
     """The base class of targets."""
 
@@ -142,9 +143,14 @@ class Target(_Labels):
         cases: pd.DataFrame,
         preprocessing: Any,
         crop: bool,
+        readings: Sequence[Mapping[str, Any]] = (),
     ) -> list[dict[str, Any]]:
         """More columns for each case of one batch, as JSON. A `doubt` refers it."""
         return []
+
+    def written(self, table: pd.DataFrame, out: Path) -> dict[str, list[str]]:
+        """Write the answers' files beside `out`; give the columns of their paths."""
+        return {}
 
     def truth(self, labels: "pd.Series[str]", classes: Sequence[str]) -> pd.DataFrame:
         """The columns in which results keep the labels."""
@@ -227,10 +233,11 @@ class Grades(Target):
         names = [spelled.get(class_key(one), one.strip()) for one in self.order]
         return {"grades": names}
 
-# %% ../../nbs/2_data/08_targets.ipynb #7589e692
+# %% ../../nbs/2_data/08_targets.ipynb #2ac4d854
 TARGETS = {
     "classes": "medcl_nb.data.targets:Classes",
     "findings": "medcl_nb.data.findings:Findings",
+    "masks": "medcl_nb.data.masks:Masks",
 }
 
 

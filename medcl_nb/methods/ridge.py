@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ridge']
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #ea3cc7c4
+# %% ../../nbs/6_methods/03_ridge.ipynb #668a3b15
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,12 +18,14 @@ from ..base.settings import require
 from ..data.batches import Batch
 from ..data.fields import Fields, field_features
 from ..data.findings import Findings
+from ..data.masks import Masks
 from ..data.targets import Classes, Grades
 from .contract import Method, Stage, Sweep, task_columns
 from ..models.encoder import Encoder, Pooling
 from ..models.fits import ClassFit, YesNoFit, fit_yes_no
 from ..models.least_squares import solve_ridge
 from ..models.left_out import whole_groups
+from ..models.patch_rows import PatchRows
 from ..models.rows import ImageRows, blocks_to_read
 from medcl_nb.models.sums import (
     Sums,
@@ -64,7 +66,7 @@ class _SiteSums(nn.Module):
         for name, place in self.read().items():
             place[...] = sums.get(name, 0)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #5621c7e0
+# %% ../../nbs/6_methods/03_ridge.ipynb #cf0bce88
 class _Answers(Method):
     weights: Tensor  # (features + 1, outputs * cells)
     alone: Tensor  # the weights for an image without fields, and for the reverse
@@ -77,12 +79,15 @@ class _Answers(Method):
     def embedding(self, images: Tensor) -> Tensor:
         return self.whole.features(self.backbone, images)
 
+    def numbers(self, images: Tensor, fields: Sequence[Fields]) -> Tensor:
+        numbers = field_features(fields or [{}] * len(images), self.text_columns)
+        return torch.from_numpy(numbers).to(images.device)
+
     def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
         """`(rows, features + 1)` in float64; the last is the constant 1."""
         found = self.rows.features(self.backbone, images)
         if self.fields:
-            numbers = field_features(fields or [{}] * len(images), self.text_columns)
-            found = torch.cat([found, torch.from_numpy(numbers).to(images.device)], 1)
+            found = torch.cat([found, self.numbers(images, fields)], 1)
         return nn.functional.pad(found.double(), (0, 1), value=1)
 
     def appearance(self, images: Tensor) -> Tensor:
@@ -108,9 +113,15 @@ class _Answers(Method):
     def logits(self, batch: Batch) -> Tensor:
         if not self.fields:
             return self.forward(batch.images)
-        features = self.features(batch.images, batch.fields)
-        logits = features @ torch.cat([self.weights[None], self.alone])
-        return logits[self.heads_for(batch), range(len(features))]
+        numbers = self.numbers(batch.images, batch.fields)
+        return self.joint_logits(batch.images, numbers, self.heads_for(batch))
+
+    def joint_logits(self, images: Tensor, numbers: Tensor, heads: Tensor) -> Tensor:
+        """Logits from images and the `numbers` of their fields, each by its head."""
+        found = torch.cat([self.rows.features(self.backbone, images), numbers], 1)
+        features = nn.functional.pad(found.double(), (0, 1), value=1)
+        every = torch.cat([self.weights[None], self.alone])
+        return (features[:, None] @ every[heads])[:, 0]
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #bac1d17a
 @dataclass(frozen=True)
@@ -209,8 +220,8 @@ class _Solves(_Fits):
         parts = dict(zip(map(cross_name, classes), cross.T, strict=True))
         self.solve_sums({"gram": triangle} | parts, classes)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #17f757a3
-_ROWS = {"image": ImageRows}  # by the target's unit
+# %% ../../nbs/6_methods/03_ridge.ipynb #1a543009
+_ROWS = {"image": ImageRows, "patch": PatchRows}  # by the target's unit
 
 
 class _Sums(_Solves):
@@ -247,17 +258,15 @@ class _Sums(_Solves):
     def pooled(self) -> Sums:
         return added(*(site.read() for site in self.sites))
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #1c61a3ad
+# %% ../../nbs/6_methods/03_ridge.ipynb #0e381f07
 class _Learns(_Sums):
-    solves = True  # false: only keep the sums
-
     def phases(self) -> list[Sweep]:
         return [Sweep(self.statistics, self.finish)]
 
     def labelled_rows(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The rows' features, and their labels `(rows, outputs, cells)`."""
         features = self.features(batch.images, batch.fields)
-        return features, self.rows.labels(batch, len(self.classes)).to(features)
+        return features, self.rows.labels(batch, self.classes).to(features)
 
     def statistics(self, batch: Batch) -> dict[str, Tensor]:
         features, labels = self.labelled_rows(batch)
@@ -284,8 +293,11 @@ class _Learns(_Sums):
         self._solve()
 
     def inherit(self, source: Self, stages: Sequence[int]) -> None:
-        for own, stage in enumerate(stages):
-            self.keep(own, source.sums(stage))
+        self.refit([source.sums(stage) for stage in stages])
+
+    def refit(self, parts: Sequence[Sums]) -> None:
+        for stage, sums in enumerate(parts):
+            self.keep(stage, sums)
         self._solve()
 
     def _solve(self) -> None:
@@ -320,12 +332,12 @@ class _LeavesOut(_Learns):
             found.append(logits[heads, range(len(heads))])
         return torch.cat(found)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #0f59da03
+# %% ../../nbs/6_methods/03_ridge.ipynb #3b15849c
 class Ridge(_LeavesOut):
     """A closed-form classifier on frozen features."""
 
     opens_blocks = False
-    targets = (Classes, Grades, Findings)
+    targets = (Classes, Grades, Findings, Masks)
     tuned = {}  # it chooses its own penalty
     implied = {
         "pooling": ("cls",),
