@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['blank_fields', 'basis_of', 'unlike_sites', 'strangeness', 'BaseReferee']
 
-# %% ../../nbs/7_learning/12_judging.ipynb #9e784ea9
+# %% ../../nbs/7_learning/12_judging.ipynb #68a63619
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from ..trust.referral import tempered
 from ..trust.site_calibration import Calibration
 from ..trust.unusual_fields import unusual_fields
 
-# %% ../../nbs/7_learning/12_judging.ipynb #853ba556
+# %% ../../nbs/7_learning/12_judging.ipynb #7a71c287
 def blank_fields(model: Knowledge, cases: pd.DataFrame) -> pd.DataFrame:
     """For each case, whether it lacks each of the model's clinical fields."""
     names = list(model.method.text_columns)
@@ -34,8 +34,8 @@ def blank_fields(model: Knowledge, cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def basis_of(model: Knowledge, cases: pd.DataFrame) -> "pd.Series[str]":
-    filled = cases["fields"].map(bool) if "fields" in cases else False
-    pictured = (cases["path"] != "") & model.method.use_images
+    filled = cases["fields"].map(bool).to_numpy(bool) if "fields" in cases else False
+    pictured = (cases["path"].to_numpy() != "") & model.method.use_images
     names = np.array(["nothing", "text only", "image only", "image and text"])
     return pd.Series(names[2 * pictured + filled], dtype=str)
 
@@ -48,17 +48,14 @@ def unlike_sites(model: Knowledge, seen: Observations) -> pd.DataFrame:
     }
     return pd.DataFrame(found, range(len(seen.blank)), dtype=bool)
 
-# %% ../../nbs/7_learning/12_judging.ipynb #9c36c565
+# %% ../../nbs/7_learning/12_judging.ipynb #527392fc
 def strangeness(
     model: Knowledge, cases: pd.DataFrame, seen: Observations, site: str | None
 ) -> list[NDArray[np.str_]]:
     """For each kind of reason, its text for each case, or an empty one."""
-    foreign = (
-        unlike_sites(model, seen).all(axis=1)
-        & bool(model.feature_profiles)
-        & ~seen.blank
-    )
-    nothing = basis_of(model, cases) == "nothing"
+    unlike = unlike_sites(model, seen).to_numpy()
+    foreign = unlike.all(axis=1) & bool(model.feature_profiles) & ~seen.blank
+    nothing = basis_of(model, cases).to_numpy() == "nothing"
     reasons = [
         np.where(nothing, "the model reads text, and there is none", ""),
         np.where(seen.blank, "foreign: the image is blank", ""),
@@ -71,7 +68,7 @@ def strangeness(
         reasons.append(np.array(found, dtype=str))
     return reasons
 
-# %% ../../nbs/7_learning/12_judging.ipynb #214ab1ce
+# %% ../../nbs/7_learning/12_judging.ipynb #0f9cde82
 def _uncovered(
     calibration: Calibration, basis: "pd.Series[str]", blanks: pd.DataFrame
 ) -> NDArray[np.str_]:
@@ -88,23 +85,23 @@ def _uncovered(
 
 def _apply(
     model: Knowledge, calibration: Calibration, table: pd.DataFrame
-) -> tuple["pd.Series[str]", "pd.Series[str]"]:
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """Calibrate the answers in `table`; give the reasons to refer, and remarks."""
     rule, names = calibration.rule, np.array(calibration.classes, dtype=object)
-    rows, columns = table["prediction"] != "", [f"p_{name}" for name in names]
-    values = table.loc[rows, columns].to_numpy()
-    sets, shown = rule.sets(values), tempered(values, rule.temperature)
-    table.loc[rows, columns] = shown
-    for name, column in model.method.target.answers(shown, calibration.classes).items():
-        table.loc[rows, str(name)] = column.to_numpy()
-    usual = table["prediction"].copy()
-    table.loc[rows, "prediction"] = np.where(
-        sets.sum(1) == 1, names[sets.argmax(1)], usual[rows]
-    )
-    reasons = pd.Series("", table.index, dtype=str)
-    reasons[rows] = np.array([calibration.reason(kept) for kept in sets], dtype=str)
+    rows, columns = table["prediction"].to_numpy() != "", [f"p_{one}" for one in names]
+    values = np.column_stack([table[name] for name in columns])
+    sets = rule.sets(values[rows])
+    values[rows] = tempered(values[rows], rule.temperature)
+    said = model.method.target.answers(values, calibration.classes)
+    usual = said["prediction"].to_numpy()
+    chosen, reasons = usual.copy(), np.full(len(table), "", dtype=object)
+    chosen[rows] = np.where(sets.sum(1) == 1, names[sets.argmax(1)], usual[rows])
+    reasons[rows] = [calibration.reason(kept) for kept in sets]
+    for name, column in [*zip(columns, values.T, strict=True), *said.items()]:
+        table[name] = column
+    table["prediction"] = pd.Series(chosen, dtype=str)
     remark = "not the likeliest class, but the only one not ruled out"
-    return reasons, (usual != table["prediction"]).map({True: remark, False: ""})
+    return reasons, np.where(usual != chosen, remark, "")
 
 # %% ../../nbs/7_learning/12_judging.ipynb #e33b9c22
 def _warn_of_strangers(
@@ -174,7 +171,7 @@ def _notice(chosen: Calibration | None, staleness: str, site: str | None) -> str
     ]
     return " ".join(filter(None, parts))
 
-# %% ../../nbs/7_learning/12_judging.ipynb #906b68f2
+# %% ../../nbs/7_learning/12_judging.ipynb #a90e6d34
 def _judge(
     model: Knowledge,
     calibration: Calibration | None,
@@ -184,38 +181,36 @@ def _judge(
     site: str | None,
 ) -> tuple[pd.DataFrame, NDArray[np.bool_]]:
     """`table` calibrated, with `refer` and `reason`; and which cases are unfit."""
-    answered, basis = table["prediction"] != "", basis_of(model, cases)
-    unlike = unlike_sites(model, seen)
-    _warn_of_strangers(
-        model,
-        unlike[answered & (basis != "text only")],
-        site if calibration else None,
-    )
+    answered, basis = table["prediction"].to_numpy() != "", basis_of(model, cases)
+    if len(cases) >= 5:
+        unlike = unlike_sites(model, seen)[answered & (basis != "text only")]
+        _warn_of_strangers(model, unlike, site if calibration else None)
     faults = strangeness(model, cases, seen, site)
     doubts, gaps = [], []
-    judged = pd.Series(bool(calibration and calibration.classes), table.index)
+    judged = np.full(len(table), bool(calibration and calibration.classes))
     if "refer" in table:  # the method has a rule of its own
         doubt = table.pop("refer")
-        judged |= doubt.notna()
+        judged |= doubt.notna().to_numpy()
         doubts.append(
             np.where(doubt.fillna(False), "the model takes this case as unknown", "")
         )
     if "doubt" in table:  # so has the target
         doubts.append(table.pop("doubt").to_numpy(str))
         judged[:] = True
-    remark = pd.Series("", table.index)
+    remark = np.full(len(table), "")
     if calibration and calibration.classes:
         uncertain, remark = _apply(model, calibration, table)
-        doubts.append(uncertain.to_numpy())
+        doubts.append(uncertain)
     if calibration:
         gaps.append(_uncovered(calibration, basis, blank_fields(model, cases)))
     rows = zip(*faults, *doubts, *gaps, strict=True)
-    reason = pd.Series(["; ".join(filter(None, row)) for row in rows], dtype=str)
-    refer = (reason != "").astype("boolean")
+    reason = np.array(["; ".join(filter(None, row)) for row in rows], dtype=object)
+    refer = reason != ""
     if "fields" in cases:
         table["basis"] = basis.where(answered, "")
-    table["refer"] = refer.where(answered & (judged | refer))
-    table["reason"] = reason.where(refer, remark).where(answered, "")
+    table["refer"] = pd.arrays.BooleanArray(refer, ~(answered & (judged | refer)))
+    reason = np.where(answered, np.where(refer, reason, remark), "")
+    table["reason"] = pd.Series(reason, dtype=str)
     return table, np.any([one != "" for one in (*faults, *gaps)], axis=0)
 
 # %% ../../nbs/7_learning/12_judging.ipynb #5acb8ecf
