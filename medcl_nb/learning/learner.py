@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #7d6ad59a
+# %% ../../nbs/7_learning/22_learner.ipynb #8282e311
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -54,6 +54,7 @@ from medcl_nb.learning.processes import (
 )
 from .referee import Referee
 from .runs import evaluate_sites, run_sites
+from .showing_masks import write_overlays
 from .stage import learn_site
 from .undoing import purge, rolled_back, without
 from medcl_nb.learning.updating import (
@@ -305,7 +306,7 @@ class _Scoring(_Learning):
         self._seen[(folder / "model").resolve()] = manifest_of(self._model)
         return results
 
-# %% ../../nbs/7_learning/22_learner.ipynb #8120be27
+# %% ../../nbs/7_learning/22_learner.ipynb #27b7b90c
 def _show_missed(results: Results, sites: Sequence[Site], out: PathLike) -> None:
     paths = {
         (name, image): path
@@ -356,6 +357,7 @@ class _Evaluating(_Scoring):
                 model, opened, all, cache, by, positive, per, prevalence
             )
             if out is not None:
+                write_overlays(model, loader_for(model, cache), opened, results, out)
                 on_first(results.save, out)
                 on_first(Path(out, "missed.html").unlink, True)
                 if missed:
@@ -406,7 +408,7 @@ class _Calibrating(_Evaluating):
                 self._seen[Path(out).resolve()] = manifest_of(model)
         return model.calibrations[-1]
 
-# %% ../../nbs/7_learning/22_learner.ipynb #2f797f7f
+# %% ../../nbs/7_learning/22_learner.ipynb #41003f5e
 class _Answering(_Calibrating):
     @spelled_out
     @together()
@@ -433,6 +435,8 @@ class _Answering(_Calibrating):
         with self._named_cache() as cache:
             table = predict_inputs(model, loader_for(model, cache), listed, site, per)
         if out is not None:
+            files = on_first(model.method.target.written, table, Path(out))
+            table = table.assign(**files)
             on_first(write_csv, out, table)
         return table
 
