@@ -244,7 +244,7 @@ def _search(
             return tables
     return []
 
-# %% ../../nbs/2_data/08_sources.ipynb #f914d796
+# %% ../../nbs/2_data/08_sources.ipynb #c15d3381
 def _listing(
     table: Table,
     part: Part,
@@ -263,6 +263,7 @@ def _listing(
     prefer = [beside, os.path.dirname(beside), images or file_key(table.file)]
     if own := not layout and (part.split or _split_of(table.file)):
         prefer += [own, *(one for one in list_folder(root)[0] if split_in(one) == own)]
+    prefer.append("images")  # and not the mask of the same name
     inside = images.partition(" ")[2] if layout and layout.ids_collide else ""
     finder = Finder(
         [beside, root], [root] if inside_root else [root, beside], prefer, inside

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Pooling', 'Level', 'over_slices', 'has_native_bf16', 'uses_bf16', 'Encoder', 'seconds_per_image', 'StockEncoder']
 
-# %% ../../nbs/4_models/03_encoder.ipynb #7e7ad38e
+# %% ../../nbs/4_models/03_encoder.ipynb #19911b3a
 import inspect
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
@@ -155,7 +155,7 @@ class _Shared(_Cached):
         found: _Found = self._passes[key][1]
         return found
 
-# %% ../../nbs/4_models/03_encoder.ipynb #e9ea5811
+# %% ../../nbs/4_models/03_encoder.ipynb #0999e525
 class _Frozen(_Shared):
     widths: list[int]  # of each block's features
     image_bytes: int  # the memory that one image takes on its way through
@@ -181,7 +181,11 @@ class _Frozen(_Shared):
             if self._cache is None:
                 return in_parts(images)
             contents = [image.numpy().tobytes() for image in images.cpu()]
-            return self.remembered(contents, recipe, lambda new: in_parts(images[new]))
+            return self.remembered(
+                contents,
+                recipe,
+                lambda new: in_parts(images[new] if len(new) < len(images) else images),
+            )
 
         return self._once(images, recipe, work)
 
@@ -207,7 +211,20 @@ class _Frozen(_Shared):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-# %% ../../nbs/4_models/03_encoder.ipynb #1d1e19b8
+# %% ../../nbs/4_models/03_encoder.ipynb #9f355d4d
+def _on_one_grid(levels: Sequence[Level]) -> Tensor:
+    """The patches side by side. Grids of several sizes get the lower middle one."""
+    sides = [math.isqrt(int(level.patches.shape[1])) for level in levels]
+    grid, parts = sorted(sides)[(len(sides) - 1) // 2], []
+    for side, (_, patches) in zip(sides, levels, strict=True):
+        if side != grid:
+            maps = patches.mT.reshape(-1, patches.shape[2], side, side)
+            maps = nn.functional.interpolate(maps, (grid, grid), mode="bilinear")
+            patches = maps.flatten(2).mT
+        parts.append(patches)
+    return torch.cat(parts, dim=2)
+
+
 def _runs(images: Tensor) -> Sequence[Tensor]:
     """Flat images as they are, and the slices of volumes a few at a time."""
     if images.ndim == 4:
@@ -215,7 +232,7 @@ def _runs(images: Tensor) -> Sequence[Tensor]:
     slices = images.flatten(0, 1)
     return [slices] if torch.jit.is_tracing() else slices.split(16)
 
-# %% ../../nbs/4_models/03_encoder.ipynb #f76060f7
+# %% ../../nbs/4_models/03_encoder.ipynb #13becd71
 class Encoder(_Frozen):
     """A frozen image model, by hub id or local folder."""
 
@@ -275,6 +292,27 @@ class Encoder(_Frozen):
                 )
             found += [parts[every.index(name)] for name in poolings]
         return found
+
+    @torch.no_grad()
+    def patch_features(self, images: Tensor, blocks: Sequence[int]) -> Tensor:
+        """`(pictures, patches, widths)`: `blocks` side by side, on one grid."""
+
+        def compute(new: Tensor) -> Tensor:
+            return _on_one_grid(self.levels(new, blocks)).flatten(1)
+
+        rows, large = [], self._cache and self._cache.folder  # they fill any other
+        for run in _runs(images):
+            with nullcontext() if self._passes is not None else self.sharing():
+                recipe = f"patches {list(blocks)}"
+                rows.append(
+                    self.frozen(run, recipe, compute) if large else compute(run)
+                )
+                if (
+                    self._cache
+                ):  # the site's profile will ask, and this pass is paid for
+                    self.pooled(run, blocks, ["mean"])
+        width = sum(self.widths[block] for block in blocks)
+        return torch.cat(rows).reshape(-1, int(rows[0].shape[1]) // width, width)
 
     def forward(self, images: Tensor) -> Tensor:
         """The last block's CLS `(images, width)`, without gradient."""
