@@ -12,10 +12,16 @@ import pytest
 from conftest import edit_labels
 
 from medcl_nb import Learner, Results, Site, federate
-from medcl_nb.data.phantoms import write_phantom_cases
+from medcl_nb.data.phantoms import (
+    write_phantom_cases,
+    write_phantom_masks,
+    write_phantom_sites,
+)
 from medcl_nb.federated.centre import Centre
 from medcl_nb.federated.coordinator import Coordinator
 from medcl_nb.federated.messages import pack, unpack
+from medcl_nb.federated.privacy.secure_aggregation import looks_uniform, opened
+from medcl_nb.federated.privacy.secure_coordinator import SecureCoordinator
 from medcl_nb.learning.model import loader_for
 from medcl_nb.methods.registry import FEDERATED
 from medcl_nb.models.text import write_tiny_text_checkpoint
@@ -154,7 +160,8 @@ def test_a_model_says_which_head_answers(medcl, tiny, tmp_path):
     edit_labels(b, lambda rows: rows[rows["label"] != "melanoma"])
     edit_labels(c, label=lambda rows: rows["label"].str.upper())
     out, centres = tmp_path / "out", ["--centre", f"{a},{b}", "--centre", c]
-    medcl("federate", *centres, *tiny, "--test-share", "0.4", "--out", out)
+    own = ["--test-share", "0.4", "--set", "all_classes=false"]
+    medcl("federate", *centres, *tiny, *own, "--out", out)
     assert len(Results.load(out).classes) == 4
 
     model = Learner.load(out / "centre-1", "ridge")
@@ -164,6 +171,80 @@ def test_a_model_says_which_head_answers(medcl, tiny, tmp_path):
     said = medcl("predict", out / "centre-1", c / "images", "--out", tmp_path / "p.csv")
     assert "head of south-2024" in said.err
     assert "other centres" in medcl("rollback", out / "centre-1", status=2).err
+
+
+def with_findings(sites):
+    for site in sites:
+        edit_labels(
+            site,
+            lambda rows: rows.assign(Mass=(rows.pop("label") == "benign") * 1),
+            Tube=lambda rows: [(1, 0, 0, -1)[row % 4] for row in rows.index],
+        )
+    return {"findings": "Mass,Tube"}
+
+
+@pytest.mark.parametrize("kind", ["grades", "findings", "masks", "fedavg"])
+def test_the_coordinator_gets_noise_and_the_centres_the_plain_model(
+    kind, backbone, tmp_path, monkeypatch
+):
+    write = write_phantom_masks if kind == "masks" else write_phantom_sites
+    sites, chosen = write(tmp_path, 16, 32), {"backbone": backbone, "pixels": 32}
+    for site in sites:
+        edit_labels(
+            site,
+            split=["train"] * 12 + ["test"] * 4,
+            patient=lambda rows: rows["image"],
+            platelets=lambda rows: 150_001 + 9_973 * rows.index,
+        )
+    chosen |= {
+        "grades": lambda: {"grades": "benign,malignant", "text_columns": "platelets"},
+        "findings": lambda: with_findings(sites),
+        "masks": lambda: {"mask_column": "mask"},
+        "fedavg": lambda: {"method": "fedavg", "rounds": 2, "epochs": 2},
+    }[kind]()
+    heard, accept = [], SecureCoordinator.accept
+
+    def recorded(coordinator, answers):
+        heard.append(unpack(answers["centre-1"]))
+        return accept(coordinator, answers)
+
+    monkeypatch.setattr(SecureCoordinator, "accept", recorded)
+    monkeypatch.setattr(Results, "save", lambda *_: None)
+    plain, secure = (
+        federate(sites, tmp_path / str(secure), secure=secure, **chosen)
+        for secure in (False, True)
+    )
+    pd.testing.assert_frame_equal(
+        secure.predictions, plain.predictions, rtol=0, atol=1e-8
+    )
+    assert kind == "fedavg" or secure.bytes < 1.1 * plain.bytes
+
+    seeds = [bytes.fromhex(header["seed"]) for header, _ in heard if "seed" in header]
+    masked = [tensors.pop("masked") for _, tensors in heard if tensors]
+    assert masked and not any(tensors or "counts" in said for said, tensors in heard)
+    for words, seed in zip(masked, seeds, strict=True):
+        assert looks_uniform(opened(words.numpy().view(np.uint64), [seed]))
+
+
+def test_a_finding_that_few_centres_label_is_pooled_but_not_securely(
+    medcl, sites, tiny, backbone, tmp_path
+):
+    options = with_findings(sites) | {"test_share": 0.3}
+    edit_labels(sites[0], lambda rows: rows.drop(columns="Tube"))
+    federate(sites, tmp_path / "plain", backbone=backbone, pixels=32, **options)
+    pooled = Learner("ridge", backbone=backbone, pixels=32)
+    pooled.run(sites, **options)
+    ours, expected = (
+        model.predict(sites[0] / "images")[["p_Mass", "p_Tube"]]
+        for model in (Learner.load(tmp_path / "plain/centre-1"), pooled)
+    )
+    np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+    words = [word for site in sites for word in ("--centre", site)]
+    words += ["--findings", "Mass,Tube", "--test-share", 0.3, "--secure", *tiny]
+    said = medcl("federate", *words, "--out", tmp_path / "secure", status=2).err
+    assert "'tube' needs 3 centres, and has centre-2, centre-3" in said
+    assert "masked" not in (tmp_path / "secure/centre-2/sent.log").read_text("utf-8")
 
 
 def test_a_text_backbone_without_text_is_not_ignored_silently(
@@ -191,6 +272,8 @@ def test_changed_fields_are_refused_before_the_first_merge(
     [
         (["--method", "uniprompt"], "not a federated method"),
         (["--pace", "1"], "one for each centre"),
+        (["--secure"], "needs 3 centres or more"),
+        (["--secure", "--method", "powderless"], "needs each centre's own update"),
         (["--text-columns", "itch"], "no clinical column 'itch'"),
         (["--test-share", "0"], "test split is empty"),
     ],

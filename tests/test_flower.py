@@ -14,14 +14,15 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from conftest import PRELOADED
+from conftest import PRELOADED, edit_labels
 from safetensors.torch import load_file
 from test_format_1 import FIXTURE, NORTH, SOUTH, WEST, assert_answers
 
-from medcl_nb import federate, invite
+from medcl_nb import Learner, federate, invite
 from medcl_nb.apps.cli import main
 from medcl_nb.data.phantoms import write_phantom_cases
 from medcl_nb.federated.messages import pack, unpack
+from medcl_nb.federated.network import flower
 from medcl_nb.federated.network.invitations import read_invitation
 from medcl_nb.models.checkpoints import write_tiny_checkpoint
 from medcl_nb.models.text import write_tiny_text_checkpoint
@@ -31,6 +32,9 @@ PATIENCE = 300  # seconds; only a hang uses them up
 
 def _medcl(words, screen):
     os.environ.update(MEDCL_PROGRESS="0", no_proxy="127.0.0.1")
+    from flwr.superlink.servicer.fleet import fleet_handlers
+
+    flower._HEARTBEAT = fleet_handlers.HEARTBEAT_MIN_INTERVAL = 3  # a kill shows sooner
     torch.set_num_threads(1)
     sys.stdout = sys.stderr = open(screen, "a", buffering=1, encoding="utf-8")
     sys.exit(main(words))
@@ -166,9 +170,7 @@ def test_three_centres_survive_two_kills_and_a_stranger(
 
 def send_nan(invitation):
     """Be a centre with a broken update, and give what the coordinator says to it."""
-    from medcl_nb.federated.network.flower import dialled
-
-    with dialled(read_invitation(invitation)) as line:
+    with flower.dialled(read_invitation(invitation)) as line:
         for _ in range(PATIENCE * 10):
             kind, content = line.receive() or ("", b"")
             if kind == "refused":
@@ -257,3 +259,77 @@ def test_a_site_counts_once_when_its_centre_loses_its_folder(
     assert "gram" not in Path("A/sent.log").read_text("utf-8")
     two = {name: tasks[name] for name in "AB"}
     assert_simulated(two, "ridge", backbone=backbone, pixels=32, epochs=2)
+
+def assert_pooled(centres, sites, backbone, **options):
+    """The centres' models are the one that a single hospital would have learned."""
+    pooled, table = Learner("ridge", backbone=backbone, pixels=32), sites[0] / "images"
+    for site in sites:
+        pooled.learn(site, **options)
+    expected = pooled.predict(table).filter(like="p_")
+    for name in centres:
+        found = Learner.load(name).predict(table).filter(like="p_")
+        pd.testing.assert_frame_equal(found, expected, atol=1e-6)
+
+
+def test_three_centres_federate_securely_with_one_killed_midway(
+    start, join, medcl, address, tasks, tiny, backbone
+):
+    lacking = Path(shutil.copytree(tasks["B"][0], "lacking"))
+    edit_labels(lacking, lambda rows: rows[rows["label"] != "melanoma"])
+    sites = tasks | {"B": [lacking]}
+    medcl("invite", "hub", "--address", address, "--centres", "A,B,C")
+    keys = {name: medcl("key", name).out.strip() for name in "ABC"}
+    trust = ["--trust", ",".join(keys.values())]
+    hub = start("serve", "hub", "--secure", *tiny)
+    a, c = join("A", sites["A"], *trust), join("C", sites["C"])
+    c.says("Answered")  # its hello, by which the others mask
+    c.kill()
+    b = join("B", sites["B"], "--secure")
+    for centre in a, b:
+        centre.says("Answered", times=2)  # their masked sums
+    join("C", sites["C"]).ends()
+
+    assert "Fewer than 3 centres have melanoma" in a.ends()
+    assert f"'C' has the key {keys['C']}" in b.ends()
+    said = hub.ends()
+    assert "C dropped out. Starting again with fresh masks" in said
+    assert said.count("Masking among A, B, C") == 2
+    assert_pooled("ABC", sum(sites.values(), []), backbone)
+    assert "melanoma" in Learner.load("B").classes
+    for name in "ABC":
+        sent = Path(name, "sent.log").read_text("utf-8")
+        assert set(re.findall(r"numbers: (\w+)", sent)) == {"none", "masked"}
+        assert "counts" not in sent
+
+    assert "needs 3 centres" in medcl("serve", "hub", "--forget", "C", status=2).err
+    assert "expose A" in medcl("serve", "hub", "--update", "A", status=2).err
+
+
+def test_one_centre_takes_out_a_patient_and_another_leaves(
+    start, join, medcl, address, tasks, tiny, backbone
+):
+    own = Path(shutil.copytree(tasks["A"][0], "own"))
+    sites, cached = tasks | {"A": [own]}, ["--cache", "cache"]
+    medcl("invite", "hub", "--address", address, "--centres", "A,B,C")
+    hub = start("serve", "hub", *tiny)
+    assert "not secure" in join("C", sites["C"], "--secure").ends(2)
+    assert not Path("C/sent.log").exists()
+    others = [join(name, sites[name]) for name in "BC"]
+    for running in join("A", [own], *cached), *others, hub:
+        running.ends()
+    medcl("calibrate", "B", *sites["B"], "--risk", "0.5")
+    before = {path.name for path in Path().glob("A/**/*-*.safetensors")}
+    cache = sum(path.stat().st_size for path in Path("cache").rglob("*.*"))
+
+    edit_labels(own, lambda rows: rows[rows["patient"] != rows["patient"][0]])
+    hub = start("serve", "hub", "--update", "A", "--forget", "C")
+    hub.says("Serving")
+    a, b = join("A", [own], "--replace", *cached), join("B", sites["B"])
+    assert "Purged the cache" in a.ends() and "Calibrate it again" in b.ends()
+    assert re.search(r"C +0 .* forgotten", hub.ends())
+    assert_pooled("AB", [own, *sites["B"]], backbone)
+    assert len(list(Path("hub/private/updates").iterdir())) == 2
+    assert before.isdisjoint(path.name for path in Path("A").rglob("*"))
+    assert cache > sum(path.stat().st_size for path in Path("cache").rglob("*.*"))
+    history = Learner.load("A").model.history
+    assert [change.action for change in history] == ["learned", "replaced"]

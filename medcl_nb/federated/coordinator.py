@@ -181,7 +181,7 @@ class _Offering(_Ledger):
             raise Refusal(f"{first} has sent the same site, which would count twice")
         return update, tasks
 
-# %% ../../nbs/8_federated/31_coordinator.ipynb #93f1fba9
+# %% ../../nbs/8_federated/31_coordinator.ipynb #f548caf2
 def _introduce(task: Task, earlier: Sequence[Task]) -> None:
     known = {name for old in earlier for name in old.counts}
     for name in task.counts:
@@ -191,8 +191,8 @@ def _introduce(task: Task, earlier: Sequence[Task]) -> None:
                 f"{task.centre} has the class {name!r:.80}, and another task "
                 f"{near[0]!r:.80}. They are learned as different classes."
             )
-    shown = task.counts if any(task.counts.values()) else list(task.counts)
-    log.info(f"{task.centre}, task {task.number + 1}: {shown!r:.400}")
+    if shown := task.counts if any(task.counts.values()) else list(task.counts):
+        log.info(f"{task.centre}, task {task.number + 1}: {shown!r:.400}")
 
 # %% ../../nbs/8_federated/31_coordinator.ipynb #491f49b1
 class _Merging(_Offering):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['joined', 'simulate', 'federate']
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #ec83652b
+# %% ../../nbs/8_federated/33_simulation.ipynb #28a9b1e4
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,7 @@ from ..learning.admission import admit
 from ..learning.checkpoint import claimed
 from ..learning.compare import StudyOptions
 from ..learning.jobs import as_begun, run_job
-from ..learning.model import Model, loader_for, spell_as
+from ..learning.model import Model, loader_for
 from ..learning.prediction import groups_of, results_of, stage_predictions
 from ..methods.contract import Method
 from ..methods.registry import chosen_settings
@@ -72,14 +72,14 @@ def _exchange(
         for name, reason in coordinator.accept(answers).items():
             raise InputError(f"The update of {name} was refused: {reason}.")
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #4e915764
+# %% ../../nbs/8_federated/33_simulation.ipynb #a7369ae6
 def _tested(name: str, centre: Centre, groups: pd.DataFrame) -> Results:
     model = centre.model()
     table = stage_predictions(model, loader_for(model, centre.cache), centre.sites, 1)
     results = results_of(model, centre.sites, [table], "evaluation", (), groups)
     results.info |= {
         "tasks": [
-            {"centre": name, "site": site.name, "classes": list(site.counts)}
+            {"centre": name, "site": site.name, "classes": model.classes_of(site.name)}
             for site in model.sites
         ],
         "training": [{"centre": name, **one} for one in results.info["training"]],
@@ -87,13 +87,14 @@ def _tested(name: str, centre: Centre, groups: pd.DataFrame) -> Results:
     results.predictions.insert(1, "centre", name)
     return results
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #e718deb5
+# %% ../../nbs/8_federated/33_simulation.ipynb #69ce3125
 def joined(parts: Sequence[Results], traffic: Mapping[str, Any]) -> Results:
     """One federation's `Results`, from those of its parts and the centres' bytes."""
     classes = sorted({name for part in parts for name in part.classes})
     table = pd.concat([part.predictions for part in parts], ignore_index=True)
     columns = [f"p_{name}" for name in classes]
-    table[columns] = table[columns].fillna(0.0)
+    if not parts[0].outputs:
+        table[columns] = table[columns].fillna(0.0)
     first = ["stage", "centre", "site", "image", "patient", "label", "prediction"]
     table = table[[*first, *columns, *table.columns.drop([*first, *columns])]]
     info = parts[0].info | {"kind": "federation", "classes": classes}
@@ -106,15 +107,15 @@ def joined(parts: Sequence[Results], traffic: Mapping[str, Any]) -> Results:
     info["bytes"] = sum(sum(both.values()) for both in traffic.values())
     return Results(table, info)
 
-# %% ../../nbs/8_federated/33_simulation.ipynb #081bae06
+# %% ../../nbs/8_federated/33_simulation.ipynb #bdd88214
 def _spelt_alike(tasks: Mapping[str, Sequence[Site]]) -> dict[str, list[Site]]:
     """The tasks, with each class as the first site that has it spells it."""
     known: list[str] = []
     spelt: dict[str, list[Site]] = {name: [] for name in tasks}
     for name, own in tasks.items():
         for site in own:
-            labels = spell_as(known, site.cases["label"])
-            known += sorted(set(labels) - set(known))
+            labels = site.target.spelled(known, site.cases["label"])
+            known += sorted(site.target.counts(labels).keys() - {*known})
             spelt[name].append(replace(site, cases=site.cases.assign(label=labels)))
     return spelt
 

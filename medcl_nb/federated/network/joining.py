@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['join']
 
-# %% ../../../nbs/8_federated/network/44_joining.ipynb #aa603679
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #e5fa00e4
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ from medcl_nb.federated.centre_folder import (
     require_same,
 )
 from ..messages import unpack
-from .agreed_settings import agreed, counted_in
+from .agreed_settings import agreed, as_typed, counted_in
 from .invitations import proof_of, read_invitation
 from ..privacy.keys import OwnKey, read_fingerprints
 from ..privacy.secure_centre import SecureCentre, peers_file
@@ -103,7 +103,7 @@ def _attend(invitation: PathLike, guest: _Guest, folder: Path, waits: bool) -> N
             told, pause = str(cause), min(pause + 0.25, 5)
         time.sleep(pause)
 
-# %% ../../../nbs/8_federated/network/44_joining.ipynb #2560c684
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #b30b6817
 def _centre(
     start: Model,
     plan: bytes,
@@ -122,14 +122,23 @@ def _centre(
         )
     return Centre(start, sites, folder, cache)
 
-
+# %% ../../../nbs/8_federated/network/44_joining.ipynb #92e22cbe
 def _admitted(start: Model, sites: Sequence[Site], new_classes: Sequence[str]) -> Model:
     if any(site.crop for site in sites) and not start.recipe.settings.crop:
         raise InputError(
             "A site asks for cropping, but the federation was begun without "
             "--crop. Put crop = false in its site.toml, or ask for a restart."
         )
-    return admit(start, sites, False, new_classes)
+    fixed, needed = start.recipe.values(), {"predicts": sites[0].target.name}
+    if needed["predicts"] == fixed["predicts"]:
+        needed = admit(start, sites, False, new_classes).recipe.values()
+    if lacking := [name for name in needed if needed[name] != fixed[name]]:
+        flags = " ".join(f"--{name} {as_typed(needed[name])}" for name in lacking)
+        raise InputError(
+            f"{sites[0].name} needs a federation that is served with {flags}. Ask the "
+            "coordinator for a new one. Nothing was sent."
+        )
+    return start
 
 # %% ../../../nbs/8_federated/network/44_joining.ipynb #e8ddedd5
 @spelled_out

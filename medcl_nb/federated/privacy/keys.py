@@ -55,7 +55,7 @@ def write_secret(path: Path, text: str) -> None:
         partial.touch(0o600)
         partial.write_text(text, encoding="utf-8")
 
-# %% ../../../nbs/8_federated/privacy/31_keys.ipynb #a86afdc4
+# %% ../../../nbs/8_federated/privacy/31_keys.ipynb #ed5579b8
 def _signable(purpose: Any, statement: Any) -> bytes:
     return json.dumps(["medcl_nb", purpose, statement], sort_keys=True).encode()
 
@@ -72,10 +72,12 @@ class OwnKey:
                 )
                 write_secret(path, pem.decode())
         try:
-            self._key: Any = form.load_pem_private_key(path.read_bytes(), None)
-            self._public: bytes = self._key.public_key().public_bytes_raw()
-        except (AttributeError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged. Restore it from a copy.") from error
+            found = form.load_pem_private_key(path.read_bytes(), None)
+        except (TypeError, ValueError):
+            found = None
+        if not isinstance(found, Ed25519PrivateKey):
+            raise InputError(f"{path} is damaged. Restore it from a copy.")
+        self._key, self._public = found, found.public_key().public_bytes_raw()
         self.fingerprint = _fingerprint(self._public)
 
     def sign(self, purpose: Any, statement: Mapping[str, Any]) -> dict[str, Any]:

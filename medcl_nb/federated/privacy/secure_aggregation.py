@@ -22,8 +22,9 @@ from cryptography.hazmat.primitives.ciphers.algorithms import ChaCha20
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
-# %% ../../../nbs/8_federated/privacy/25_secure_aggregation.ipynb #9e5b8999
-Floats, Words = NDArray[np.float64], NDArray[np.uint64]
+# %% ../../../nbs/8_federated/privacy/25_secure_aggregation.ipynb #3e04868b
+Floats = NDArray[np.float64]
+Words = NDArray[np.uint64]
 SIZE_CLASSES = range(16, 129, 8)
 
 
