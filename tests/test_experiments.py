@@ -15,6 +15,7 @@ from medcl_nb.data.phantoms import write_phantom_sites
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
     "scaling": {"centres": "1,2", "methods": "fedavg"},
+    "secure": {"methods": "ridge", "features": "computed"},
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
     "audit": {"repeats": 2, "copies": 3},
     "benchmark": {"methods": "uniprompt,os-prompt"},
