@@ -54,7 +54,7 @@ def seeded(*name: int | str) -> Iterator[int]:
         torch.manual_seed(seed)
         yield seed
 
-# %% ../../nbs/7_learning/02_model.ipynb #cab99b8d
+# %% ../../nbs/7_learning/02_model.ipynb #961efe71
 def pictures_digest(cases: pd.DataFrame) -> str:
     """A checked site's `digest`, whatever its row order."""
     return fingerprint(sorted(cases["digest"]))
@@ -64,6 +64,7 @@ def split_digest(cases: pd.DataFrame) -> str:
     """A checked site's `split_digest`, whatever its row order."""
     keys = {label: class_key(label) for label in cases["label"].unique()}
     content = cases["digest"] + " " + cases["label"].map(keys)
+    content += cases.get("label_digest", "")  # of a mask
     return fingerprint(sorted(content + " " + cases["split"]))
 
 
