@@ -5,6 +5,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import nibabel
 import numpy as np
 import onnx
 import pandas as pd
@@ -13,6 +14,7 @@ from PIL import Image, ImageFilter
 
 from medcl_nb import InputError, Learner, OnnxModel
 from medcl_nb.data.phantoms import write_phantom_cases
+from medcl_nb.data.volume_phantoms import write_phantom_volumes
 from medcl_nb.data.preprocessing import read_case
 from medcl_nb.learning import onnx_graph
 from medcl_nb.learning.onnx_file import open_session
@@ -168,3 +170,16 @@ def test_findings(site, files, backbone, tmp_path):
     decisions = np.take(onnx_graph.DECISIONS, found["decision"][:, 0])
     assert list(decisions) == list(rows["decision_Any"])
     assert set(found["decision"][:, 1]) == {-1}
+
+
+def test_masks_of_volumes(backbone, tmp_path):
+    north = write_phantom_volumes(tmp_path, volumes=4, side=16)[0]
+    learner = Learner(backbone=backbone, pixels=32, slices=4)
+    learner.learn(north / "masks.csv", mask_column="mask")
+    learner.export(tmp_path / "onnx", onnx=True)
+    scans, masks = sorted(north.glob("scans/*"))[:2], {}
+    for name, model in ("own", learner), ("onnx", OnnxModel.load(tmp_path / "onnx")):
+        rows = model.predict(scans, tmp_path / name / "rows.csv")
+        files = (nibabel.load(tmp_path / name / file) for file in rows["mask"])
+        masks[name] = np.array([file.get_fdata() for file in files])
+    assert masks["own"].any() and (masks["own"] != masks["onnx"]).mean() < 1e-3

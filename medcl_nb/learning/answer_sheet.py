@@ -40,7 +40,7 @@ def head_notice(model: Knowledge, site: str | None) -> str:
     own = model.sites[model.task_of(site)]
     return f"The head of {own.name} answers, with one of {listing(list(own.counts))}."
 
-# %% ../../nbs/7_learning/01_answer_sheet.ipynb #07e31113
+# %% ../../nbs/7_learning/01_answer_sheet.ipynb #bf8372e8
 class AnswerSheet:
     """Collects a model's answers to `cases`. It needs no torch."""
 
@@ -60,7 +60,8 @@ class AnswerSheet:
             logits = logits[:, :-1]
         found = target.probabilities(logits)
         self.values[rows] = found.reshape(*found.shape[:2], -1).max(axis=2)
-        view = self.preprocessing, bool(model.settings.crop)
+        readings = [site.reading for site in model.sites]
+        view = self.preprocessing, bool(model.settings.crop), readings
         details = target.details(found, model.classes, self.cases.iloc[rows], *view)
         self.details.update(zip(rows.tolist(), details, strict=False))
 

@@ -134,7 +134,7 @@ def graph_inputs(
         "has_fields": cases["fields"].map(bool).to_numpy(bool),
     }
 
-# %% ../../nbs/7_learning/21_onnx_file.ipynb #9d61ae61
+# %% ../../nbs/7_learning/21_onnx_file.ipynb #48797785
 class _Referee(BaseReferee):
     model: _Opened
     batch_size: int
@@ -153,7 +153,8 @@ class _Referee(BaseReferee):
 
         wanted = [row for row in range(len(cases)) if row not in (failures or ())]
         with progress(len(wanted), "predicting") as bar:
-            for batch in stream(load, wanted, self.batch_size, failures):
+            volumes = bool(model.preprocessing.stack)
+            for batch in stream(load, wanted, self.batch_size, failures, volumes):
                 rows, pixels = np.array(list(batch)), np.stack(list(batch.values()))
                 found = model.outputs(pixels, cases.iloc[rows])
                 sheet.note(rows, found["logits"][:, columns])
@@ -162,7 +163,7 @@ class _Referee(BaseReferee):
                 bar.update(len(rows))
         return sheet.table(self.site), seen
 
-# %% ../../nbs/7_learning/21_onnx_file.ipynb #f129010b
+# %% ../../nbs/7_learning/21_onnx_file.ipynb #69656584
 class OnnxModel(_Opened):
     """An export of `medcl export --onnx`. It predicts as its source, without torch."""
 
@@ -223,6 +224,7 @@ class OnnxModel(_Opened):
         table = referee.predict(listed)
         table = by_patient(referee, table) if per == "patient" else table
         if out is not None:
+            table = table.assign(**self.method.target.written(table, Path(out)))
             write_csv(out, table)
         return table
 

@@ -83,7 +83,7 @@ def _usual_answer(shown: Tensor, target: Target, classes: list[str]) -> Tensor:
     or_worse = shown @ (positions[:, None] >= positions).double()
     return ((or_worse > 0.5).double() * (positions + 1)).argmax(1)
 
-# %% ../../nbs/7_learning/21_onnx_graph.ipynb #9f073f02
+# %% ../../nbs/7_learning/21_onnx_graph.ipynb #9bcd85bd
 DECISIONS = ("negative", "positive", "review")
 _Named = dict[str, Tensor]
 
@@ -94,6 +94,9 @@ class _Judging(nn.Module):
     def unfit(self, pixels: Tensor, features: Tensor) -> tuple[Tensor, _Named]:
         """Whether each image is blank, foreign or poor; and any `foreign_score`."""
         model, levels = self.referee.model, pixels.float()
+        if levels.ndim == 5:  # a volume is judged by its most varied slice
+            varied = levels.flatten(2).var(2).argmax(1)
+            levels = levels[torch.arange(levels.shape[0]), varied]
         centred = levels - levels.mean((1, 2), keepdim=True)
         unfit, found = centred.square().mean((1, 2)).amax(1) < 4, {}
         if profiles := model.feature_profiles.values():

@@ -40,7 +40,7 @@ from ..methods.uniprompt import UniPrompt
 from ..models.encoder import uses_bf16
 from ..trust.referral import tempered
 
-# %% ../../nbs/7_learning/21_onnx_writing.ipynb #f9df24e6
+# %% ../../nbs/7_learning/21_onnx_writing.ipynb #a60e8640
 def traced(
     network: nn.Module, example: Mapping[str, Tensor], outputs: Sequence[str]
 ) -> Any:
@@ -57,7 +57,14 @@ def traced(
             opset_version=20,
             dynamo=False,
         )
-    return onnx.load_from_string(content.getvalue())
+    made = onnx.load_from_string(content.getvalue())
+    for node in made.graph.node:
+        if (
+            node.op_type == "Transpose"
+        ):  # `movedim` leaves negative axes, which are invalid
+            axes = node.attribute[0].ints
+            axes[:] = [axis % len(axes) for axis in axes]
+    return made
 
 # %% ../../nbs/7_learning/21_onnx_writing.ipynb #e281102e
 def _about(referee: Referee) -> About:
@@ -156,7 +163,7 @@ def _refuse_other_content(folder: Path) -> None:
                 "replaced. Delete it, or choose another folder."
             ) from None
 
-# %% ../../nbs/7_learning/21_onnx_writing.ipynb #322ff672
+# %% ../../nbs/7_learning/21_onnx_writing.ipynb #e9c93ab4
 def write_onnx(folder: Path, model: Model, site: str | None = None) -> None:
     """Write `folder/model.onnx`, whose graph holds the calibration of `site`."""
     method = model.method
@@ -172,7 +179,11 @@ def write_onnx(folder: Path, model: Model, site: str | None = None) -> None:
     referee = Referee(model, loader, site).announce()
     if uses_bf16(model.settings.precision, place(model)):
         log.warning("The export is in fp32. It answers as --precision fp32 does.")
-    method.to(cpu).requires_grad_(False).eval()
-    content = _checked_graph(referee)
+    training = nn.ParameterList(one for one in method.parameters() if one.requires_grad)
+    method.to(cpu).requires_grad_(False).eval()  # a trace takes only such constants
+    try:
+        content = _checked_graph(referee)
+    finally:
+        training.requires_grad_(True)
     with locked(folder), replacing(folder / ONNX_FILE) as partial:
         partial.write_bytes(content)
