@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_for', 'admit']
 
-# %% ../../nbs/7_learning/08_admission.ipynb #cfadd880
+# %% ../../nbs/7_learning/08_admission.ipynb #a10ec8d9
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from ..data.fields import warn_of_giveaways
 from ..data.labels import alike, class_key
 from ..data.options import SiteOptions
 from ..data.sites import Site, SiteLike, as_list, open_sites
+from ..data.slicing import settled_by, slicing_of
 from .knowledge import readings
 from medcl_nb.learning.model import (
     Model,
@@ -141,7 +142,7 @@ def _refuse_strange_classes(
             "needs that name for itself. Rename it with --labels."
         )
 
-# %% ../../nbs/7_learning/08_admission.ipynb #9f78a0f5
+# %% ../../nbs/7_learning/08_admission.ipynb #e062db76
 def admit(
     model: Model,
     sites: Sequence[Site],
@@ -155,8 +156,14 @@ def admit(
             "This model has no private/ part, so it only predicts. Learn with the "
             "original folder."
         )
-    if (recipe := _recipe_for(model, sites)) is not model.recipe:
+    recipe, first = _recipe_for(model, sites), sites[0].cases.query("path != ''")
+    if not model.sites and len(first):
+        path = first.sort_values("digest")["path"].iloc[0]
+        if suited := settled_by(path, recipe.settings):
+            recipe = recipe.changed(suited)
+    if recipe is not model.recipe:
         same = recipe.settings.pixels == model.recipe.settings.pixels
+        same &= slicing_of(recipe.settings) == slicing_of(model.recipe.settings)
         model = build(recipe, model.method.backbone) if same else start_model(recipe)
     crop = model.recipe.settings.crop
     if crop is None:

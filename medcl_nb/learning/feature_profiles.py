@@ -31,7 +31,7 @@ from ..trust.unusual_fields import fit_field_profile
 # %% ../../nbs/7_learning/07_feature_profiles.ipynb #e5e28502
 _all_ = ["patient_numbers", "poor_images"]
 
-# %% ../../nbs/7_learning/07_feature_profiles.ipynb #fdc8a38c
+# %% ../../nbs/7_learning/07_feature_profiles.ipynb #072b3db7
 class Appearances(Observations):
     """How cases look to `method`. Without `features`, only blanks are noted."""
 
@@ -43,7 +43,7 @@ class Appearances(Observations):
     def add(self, batch: Batch) -> None:
         has = slice(None) if batch.pictured is None else batch.pictured
         rows, steps = batch.rows[has].cpu().numpy(), self._method.backbone.preprocessing
-        pixels = batch.images[has].permute(0, 2, 3, 1).cpu().numpy()
+        pixels = batch.images[has].movedim(-3, -1).cpu().numpy()
         mean, std = np.array([steps.mean, steps.std], np.float32)
         features = self.features[rows]
         if features.size:
@@ -81,7 +81,7 @@ def _with_feature_profile(model: Model, sample: pd.DataFrame, loader: Loader) ->
     sites = (*model.sites[:-1], replace(site, training=training))
     return replace(model, sites=sites, feature_profiles=profiles)
 
-# %% ../../nbs/7_learning/07_feature_profiles.ipynb #3d39de7a
+# %% ../../nbs/7_learning/07_feature_profiles.ipynb #16065756
 def with_field_profile(model: Model, site: str, cases: pd.DataFrame) -> Model:
     """`model` with a profile of these cases' fields for `site`, if it reads any."""
     if not (names := model.method.text_columns):

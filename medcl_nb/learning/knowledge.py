@@ -99,11 +99,12 @@ class Knowledge:
             return fields
         return plain_fields(fields)
 
-# %% ../../nbs/7_learning/00_knowledge.ipynb #63d9026c
+# %% ../../nbs/7_learning/00_knowledge.ipynb #5c770647
 def readings(model: Knowledge) -> dict[str, dict[str, Any]]:
     """How each site was read. Format 1 kept no columns, and split by the first rule."""
     return {
         site.name: (site.reading or {"split_rule": 1})
         | {"split_seed": site.split_seed, "test_share": site.test_share}
+        | {"single_slices": model.settings.planes is None}
         for site in model.sites
     }
