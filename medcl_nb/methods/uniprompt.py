@@ -33,9 +33,11 @@ def prompted_pass(
     features = backbone.finish(tokens, start=len(pools), at=len(pools))
     return features, torch.stack(queries)
 
-# %% ../../nbs/6_methods/06_uniprompt_cl.ipynb #5d6c614b
+# %% ../../nbs/6_methods/06_uniprompt_cl.ipynb #64c6c2c1
 class UniPrompt(Method):
     """UniPrompt-CL."""
+
+    implied = {"glance": None}
 
     def __init__(
         self,
@@ -47,8 +49,12 @@ class UniPrompt(Method):
         weighting: Weighting = "dot",
         unified: bool = True,  # false: the rows are dealt out to one pool per block
         freeze_head: bool = False,  # true: it trains only where a site brings classes
+        glance: int | None = 112,  # pixels of the pass that notices foreign images
     ) -> None:
         super().__init__(backbone)
+        pixels = backbone.preprocessing.pixels
+        at_least("glance", pixels if glance is None else glance, min(pixels, 16))
+        self.shrink = max(1, pixels // (glance or pixels))
         count = 1 if unified else prompted_blocks
         between("prompted_blocks", prompted_blocks, 1, len(backbone.blocks))
         at_least("pool_size", pool_size, count)
@@ -73,6 +79,12 @@ class UniPrompt(Method):
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.encode(images)[0])
         return logits
+
+    def appearance(self, images: Tensor) -> Tensor:
+        return self.embedding(nn.functional.avg_pool2d(images, self.shrink))
+
+    def embedding(self, images: Tensor) -> Tensor:
+        return super().appearance(images)
 
     def loss(self, batch: Batch) -> Tensor:
         features, queries = self.encode(batch.images)
