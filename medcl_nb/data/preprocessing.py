@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from ..reading.volume_masks import read_volume_mask, section_of
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -26,6 +25,7 @@ from .slicing import Slicing, grid_places
 from ..reading.images import ImageError, disc_box, read_image
 from ..reading.masks import Mask, Whole, mask_png, read_mask
 from ..reading.series import is_volume, open_volume
+from ..reading.volume_masks import read_volume_mask, section_of
 from ..reading.volumes import nifti_bytes
 from ..reading.windows import WINDOWS, shaded
 
