@@ -22,7 +22,7 @@ from ..models.backbone import Backbone
 from ..models.encoder import Encoder
 from ..models.text import TextEncoder
 
-# %% ../../nbs/6_methods/01_contract.ipynb #92183031
+# %% ../../nbs/6_methods/01_contract.ipynb #2931045b
 @dataclass(frozen=True)
 class Stage:
     """The site that a method is about to learn."""
@@ -53,6 +53,8 @@ class Sweep:
     finish: Callable[[dict[str, Tensor]], None]
     held_out: bool = False
     """Go over the validation cases instead. Without any, the totals are empty."""
+    by_case: bool = False
+    """Add nothing up: keep a row for each case, and its patient under `patients`."""
 
 # %% ../../nbs/6_methods/01_contract.ipynb #3dfd47a9
 class Method(Traits, nn.Module):
