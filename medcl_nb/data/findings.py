@@ -23,12 +23,12 @@ from .sources import Source
 from .yes_no import YesNo, marks_of, marks_text
 from ..reading.tables import Table
 
-# %% ../../nbs/2_data/10_findings.ipynb #4c17bec9
+# %% ../../nbs/2_data/10_findings.ipynb #4f4c7f89
 _YES = r"\+?1([.,]0+)?|true|wahr|vrai|y|yes|ja|oui|s[ií]|x|✓|✔|present|pos(itive)?"
 _NO = r"0([.,]0+)?|false|falsch|faux|n|no|nein|non|absent|neg(ative)?"
 _UNSURE = r"[-−–]1([.,]0+)?|\?+|u|unk|unknown|uncertain"
 _NO_FINDING = r"no[ _-]?findings?|(ohne|kein) befund"
-_NONE = _NO_FINDING + r"|none|nil|normal|healthy|negative"
+_NONE = _NO_FINDING + r"|no|none|nil|normal|healthy|negative|unremarkable"
 
 
 def _is(pattern: str, text: str) -> bool:
@@ -53,7 +53,7 @@ def _blank_mark(
         )
     return None if _is(_UNSURE, said) else False
 
-# %% ../../nbs/2_data/10_findings.ipynb #0b1735d3
+# %% ../../nbs/2_data/10_findings.ipynb #0359186c
 def _columns(table: Table, names: Sequence[str], notes: list[str]) -> list[str]:
     found, lacking, every = [], [], list(table.cells.columns)
     for name in (name for name in names if not _is(_NO_FINDING, name)):
@@ -77,12 +77,14 @@ def _columns(table: Table, names: Sequence[str], notes: list[str]) -> list[str]:
 
 def _sign(cell: str) -> str:
     """1, 0, ? or nothing; any other text is a fault."""
+    with suppress(ValueError):
+        cell = {1.0: "1", 0.0: "0", -1.0: "-1"}.get(float(cell), cell)  # 1E+00
     for sign, pattern in ("1", _YES), ("0", _NO), ("?", _UNSURE):
         if _is(pattern, cell):
             return sign
     return "" if is_missing(cell) else cell
 
-# %% ../../nbs/2_data/10_findings.ipynb #fbd3f564
+# %% ../../nbs/2_data/10_findings.ipynb #c48cd334
 def _signs(cells: pd.DataFrame) -> pd.DataFrame:
     return cells.map({cell: _sign(cell) for cell in set(cells.to_numpy().flat)}.get)
 
@@ -110,11 +112,14 @@ def _from_columns(
 
     rows = list(signs.itertuples(index=False, name=None))
     found = {row: read(row) for row in set(rows)}
-    return pd.DataFrame(map(found.get, rows), signs.index, ["label", "bad-label"])
+    return pd.DataFrame(
+        [found[row] for row in rows], signs.index, ["label", "bad-label"]
+    )
 
-# %% ../../nbs/2_data/10_findings.ipynb #4b7af1ad
+# %% ../../nbs/2_data/10_findings.ipynb #b963a7c2
 def _named_in(cell: str, separator: str) -> dict[str, bool | None]:
-    parts = (part.strip().strip("[]{}'\" ") for part in cell.split(separator))
+    pieces = [cell] if _is(_NO_FINDING, cell) else cell.split(separator)
+    parts = (part.strip().strip("[]{}'\" ") for part in pieces)
     return {
         part.rstrip("? "): None if part.endswith("?") else True
         for part in parts
@@ -143,7 +148,7 @@ def _vocabulary(
         notes.append(f"not among --findings, and passed over: {listing(others)}.")
     return sorted(used.get(key, name) for key, name in wanted.items())
 
-# %% ../../nbs/2_data/10_findings.ipynb #3e482a12
+# %% ../../nbs/2_data/10_findings.ipynb #d83eacc7
 def _from_cells(
     cells: "pd.Series[str]",
     options: Mapping[str, Any],
@@ -153,7 +158,15 @@ def _from_cells(
     """The `label` and `bad-label` for each of the joined `cells`."""
     separator = options["separator"]
     named = {cell: _named_in(cell, separator) for cell in {*cells, *others}}
+    if not any(name.isdigit() for cell in named.keys() - {"0"} for name in named[cell]):
+        named |= {cell: {} for cell in named.keys() & {"0"}}  # among words, 0 is none
     seen = [name for cell in [*cells, *others] for name in named[cell]]
+    if both := [
+        one for one in named if named[one] and re.search(_NO_FINDING, class_key(one))
+    ]:
+        notes.append(
+            f"{min(both)!r} contradicts itself. The findings in such cells count."
+        )
     names = _vocabulary(seen, options.get("findings", ()), notes)
     blanks = {cell for cell in named if _is_blank(cell)}
     unsure = {cell for cell in named if _is(r"\?+|unknown|uncertain", cell)}
@@ -170,7 +183,9 @@ def _from_cells(
         return marks_text({name: own.get(class_key(name), other) for name in names}), ""
 
     found = {cell: read(cell) for cell in named}
-    return pd.DataFrame(map(found.get, cells), cells.index, ["label", "bad-label"])
+    return pd.DataFrame(
+        [found[cell] for cell in cells], cells.index, ["label", "bad-label"]
+    )
 
 # %% ../../nbs/2_data/10_findings.ipynb #fbd152f0
 def _has_columns(source: Source, names: Sequence[str]) -> bool:
@@ -194,13 +209,18 @@ def _recalled(
         return {"separator": separators[-1]}
     return {"findings": names}
 
-# %% ../../nbs/2_data/10_findings.ipynb #b341b66b
+# %% ../../nbs/2_data/10_findings.ipynb #49c5e0b8
 def _in_columns(
     cases: pd.DataFrame, source: Source, notes: list[str]
 ) -> tuple[pd.DataFrame, list[str]]:
     if not source.listings:
         raise InputError(
             f"{source.folder}: --findings names columns, and there is no table."
+        )
+    if "label_column" in source.given:
+        raise InputError(
+            "--findings names columns. To read the findings in --label-column, give "
+            "the --separator between them."
         )
     options, parts, used = source.options, [], []
     for table in (one.table for one in source.listings):
@@ -222,7 +242,7 @@ def _in_cells(cases: pd.DataFrame, source: Source, notes: list[str]) -> pd.DataF
         others += list(listed.table.cells[names].to_numpy().flat)
     return _from_cells(sound, source.options, notes, others)
 
-# %% ../../nbs/2_data/10_findings.ipynb #8c82d9c3
+# %% ../../nbs/2_data/10_findings.ipynb #4cfee487
 @dataclass(frozen=True)
 class Findings(YesNo):
     """Any number of findings in one image."""
@@ -243,8 +263,9 @@ class Findings(YesNo):
         problems: list[Problem],
     ) -> tuple[pd.DataFrame, pd.DataFrame]:
         notes: list[str] = []
+        used: list[str] = []
         if self.has_label_column(source):
-            read, used = _in_cells(cases, source, notes), []
+            read = _in_cells(cases, source, notes)
         else:
             read, used = _in_columns(cases, source, notes)
         cases, file = cases.copy(), cases["file"].iloc[0]

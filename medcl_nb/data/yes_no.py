@@ -75,7 +75,7 @@ class _Labelled(Target):
         numbers: list[Any] = np.array(rows, dtype=float).tolist()
         return numbers
 
-# %% ../../nbs/2_data/09_yes_no.ipynb #10dbf732
+# %% ../../nbs/2_data/09_yes_no.ipynb #1868081d
 class YesNo(_Labelled):
     """The base of targets with several outputs, each present or absent."""
 
@@ -92,13 +92,15 @@ class YesNo(_Labelled):
 
     def answers(self, probabilities: Floats, classes: Sequence[str]) -> pd.DataFrame:
         said = pd.Series(self._joined(probabilities > 0.5, classes), dtype=str)
-        return said.mask(np.isnan(probabilities).all(1), "").to_frame("prediction")
+        return said.mask(pd.Series(np.isnan(probabilities).all(1)), "").to_frame(
+            "prediction"
+        )
 
     def truth(self, labels: "pd.Series[str]", classes: Sequence[str]) -> pd.DataFrame:
         numbers = np.reshape(self.numbers(labels, classes), (-1, len(classes)))
         table = pd.DataFrame(numbers, labels.index, pd.Index(classes))
         said = pd.Series(self._joined(numbers == 1, classes), labels.index, dtype=str)
-        said = said.mask(np.isnan(numbers).all(1), "").rename("label")
+        said = said.mask(table.isna().all(axis=1), "").rename("label")
         return pd.concat([said, table.add_prefix("true_")], axis=1)
 
     def facts(self, classes: Sequence[str]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class _Measured(SiteScores):
             found.append(self.measure(name, output, site, rows[known]))
         return np.stack(found, axis=1)
 
-# %% ../../nbs/3_scoring/08_outputs.ipynb #77f23ade
+# %% ../../nbs/3_scoring/08_outputs.ipynb #5a03aaf6
 class _Averaged(_Measured):
     def __init__(
         self,
@@ -75,7 +75,9 @@ class _Averaged(_Measured):
             staged.append(known_mean([*each, last[-1][0]]))
         self.follow(np.transpose(staged))
         # For each measure: (1 + draws, outputs, sites)
-        self.found = dict(zip(self.measures, np.moveaxis(last, 0, -1), strict=True))
+        self.found = dict(
+            zip(self.measures, np.moveaxis(np.array(last), 0, -1), strict=True)
+        )
         for name, draws in self.found.items():
             self.draws[f"mean_{name}"] = known_mean(known_mean(draws))
 

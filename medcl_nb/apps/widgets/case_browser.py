@@ -58,7 +58,7 @@ def _keep_fields(case: pd.DataFrame, kept: Sequence[str]) -> None:
     if not (kept or case["path"][0] or case["problem"][0]):
         case["problem"] = "the case has no image, and no field is switched on."
 
-# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #224d953f
+# %% ../../../nbs/9_apps/widgets/11_case_browser.ipynb #2f94c416
 class CaseBrowser(Live):
     """A model's answer and explanation for each of `inputs`, as for `predict`."""
 
@@ -75,6 +75,7 @@ class CaseBrowser(Live):
     ) -> None:
         learner = model if isinstance(model, Learner) else Learner.load(model)
         ready, names = learner._ready(), learner.method.text_columns
+        ready.method.target.require("explain")
         self._referee = Referee(ready, loader_for(ready, None), site)
         self._grid = check_grid(grid, ready.recipe.settings.pixels)
         self._positive = positive

@@ -58,10 +58,15 @@ class Live(ipywidgets.VBox):  # type: ignore[misc]
             if not isinstance(error, InputError):
                 raise
 
-# %% ../../../nbs/9_apps/widgets/10_frame.ipynb #1c2d5c1d
+# %% ../../../nbs/9_apps/widgets/10_frame.ipynb #c314e0a2
 def as_results(results: Results | PathLike) -> Results:
     """`results`, or those saved in that folder. They must hold test cases."""
     found = results if isinstance(results, Results) else Results.load(results)
     if found.predictions.empty:
         raise InputError("These results hold no test cases.")
+    if found.outputs:
+        name = found.info["predicts"]
+        raise InputError(
+            f"The sliders serve classes and grades. For {name}, see the report."
+        )
     return found
