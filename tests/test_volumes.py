@@ -89,3 +89,20 @@ def test_a_site_of_volumes_can_be_forgotten(model, scans, small):
     left = Learner.load(model).forget("south").predict(scans[0] / "scans")
     alone = Learner(**small).learn(scans[0]).predict(scans[0] / "scans")
     np.testing.assert_allclose(left["p_nodule"], alone["p_nodule"], atol=1e-9)
+
+
+def test_a_mask_lies_on_its_scan_however_that_is_stored(scans, forms, small, tmp_path):
+    learner = Learner(**small | {"slices": 8}).learn(scans[0], table="masks.csv")
+    said = learner.predict(forms, tmp_path / "said.csv")
+    written = [nibabel.load(tmp_path / name) for name in said["mask"]]
+    turned = written[list(said["image"]).index(str(forms / "turned.nii"))]
+    np.testing.assert_array_equal(turned.affine, nibabel.load(forms / "turned.nii").affine)
+
+    drawn = nibabel.load(scans[0] / "outlines/north-001.nii.gz")
+    truth, first, *others = map(nibabel.as_closest_canonical, [drawn, *written])
+    assert len(others) == 4
+    for other in others:
+        np.testing.assert_array_equal(other.dataobj, first.dataobj)
+        np.testing.assert_allclose(other.affine, truth.affine, atol=1e-3)
+    liver, found = (one.get_fdata() == 1 for one in (truth, first))
+    assert (liver & found).sum() / (liver | found).sum() > 0.6

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['grid_places', 'Slicing', 'slicing_of', 'settled_by']
 
-# %% ../../nbs/2_data/18_slicing.ipynb #602c25d6
+# %% ../../nbs/2_data/18_slicing.ipynb #9a91242b
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,8 +119,10 @@ def slicing_of(settings: Settings) -> Slicing | None:
     window = tuple(word.strip().lower() for word in settings.window or ["own"])
     return Slicing(settings.planes, settings.slices, window)
 
-# %% ../../nbs/2_data/18_slicing.ipynb #adcd2503
-def settled_by(path: str, settings: Settings) -> dict[str, Any]:
+# %% ../../nbs/2_data/18_slicing.ipynb #a6ad2592
+def settled_by(
+    path: str, settings: Settings, chosen: Set[str] = frozenset()
+) -> dict[str, Any]:
     """The changes to a new model's `settings` that suit a case like `path`."""
     if not is_volume(path):
         for name in "planes", "window":
@@ -133,4 +136,7 @@ def settled_by(path: str, settings: Settings) -> dict[str, Any]:
         found["planes"] = (PLANES[coarsest],) if thick else PLANES
     if settings.window is None:
         found["window"] = usual_window(volume.modality, volume.values())
+    if max(volume.shape) <= 80:
+        less = {"pixels": min(settings.pixels, 112), "slices": min(settings.slices, 20)}
+        found |= {name: less[name] for name in less.keys() - chosen}
     return found
