@@ -17,6 +17,7 @@ FEW = {
     "scaling": {"centres": "1,2", "methods": "fedavg"},
     "secure": {"methods": "ridge", "features": "computed"},
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
+    "volumes": {"study": "masks,phantoms", "volumes": 10, "phantoms": 8, "slices": 2},
     "audit": {"repeats": 2, "copies": 3},
     "benchmark": {"methods": "uniprompt,os-prompt"},
     "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
@@ -28,6 +29,7 @@ FEW = {
 WRITES = {
     "scaling": {"scaling.csv": 2},
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
+    "volumes": {"stages.csv": 2, "planes.csv": 5, "phantoms.csv": 4},
     "audit": {"flips.csv": 2, "copies.csv": 6},
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
     "referral": {"misses.csv": 8, "foreign.csv": 9, "quality.csv": 20, "maps.csv": 1},
