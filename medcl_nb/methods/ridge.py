@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ridge']
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #668a3b15
+# %% ../../nbs/6_methods/03_ridge.ipynb #9a276b96
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -38,6 +38,7 @@ from medcl_nb.models.sums import (
     square_of,
     triangle_of,
 )
+from ..models.volume_rows import VolumeRows
 
 # %% ../../nbs/6_methods/03_ridge.ipynb #0a52c448
 class _SiteSums(nn.Module):
@@ -66,7 +67,7 @@ class _SiteSums(nn.Module):
         for name, place in self.read().items():
             place[...] = sums.get(name, 0)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #cf0bce88
+# %% ../../nbs/6_methods/03_ridge.ipynb #03f66a14
 class _Answers(Method):
     weights: Tensor  # (features + 1, outputs * cells)
     alone: Tensor  # the weights for an image without fields, and for the reverse
@@ -88,7 +89,7 @@ class _Answers(Method):
         found = self.rows.features(self.backbone, images)
         if self.fields:
             found = torch.cat([found, self.numbers(images, fields)], 1)
-        return nn.functional.pad(found.double(), (0, 1), value=1)
+        return nn.functional.pad(found, (0, 1), value=1).double()
 
     def appearance(self, images: Tensor) -> Tensor:
         if self.backbone.widths[self.read[-1]] != self.backbone.width:
@@ -220,8 +221,8 @@ class _Solves(_Fits):
         parts = dict(zip(map(cross_name, classes), cross.T, strict=True))
         self.solve_sums({"gram": triangle} | parts, classes)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #1a543009
-_ROWS = {"image": ImageRows, "patch": PatchRows}  # by the target's unit
+# %% ../../nbs/6_methods/03_ridge.ipynb #cd813702
+_ROWS = {"image": (ImageRows, ImageRows), "patch": (PatchRows, VolumeRows)}
 
 
 class _Sums(_Solves):
@@ -232,7 +233,8 @@ class _Sums(_Solves):
 
     def choose_rows(self) -> None:
         """Take the rows that suit the target."""
-        if type(self.rows) is not (kind := _ROWS[self.target.unit]):
+        kind = _ROWS[self.target.unit][len(self.backbone.preprocessing.stack)]
+        if type(self.rows) is not kind:
             names, wanted = ",".join(self.text_columns), f"none for {self.target.name}"
             require(not names, "text_columns", names, wanted)
             self.rows = kind(self.backbone, self.read, self.pooling, self.width)
@@ -258,7 +260,7 @@ class _Sums(_Solves):
     def pooled(self) -> Sums:
         return added(*(site.read() for site in self.sites))
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #0e381f07
+# %% ../../nbs/6_methods/03_ridge.ipynb #31793c6b
 class _Learns(_Sums):
     def phases(self) -> list[Sweep]:
         return [Sweep(self.statistics, self.finish)]
@@ -272,7 +274,8 @@ class _Learns(_Sums):
         features, labels = self.labelled_rows(batch)
         found = {"cross": features.T @ labels.nan_to_num().flatten(1)}
         for number, group in enumerate(self.sites[-1].groups):
-            known = features[~labels[:, self.classes.index(group[0]), 0].isnan()]
+            unknown = labels[:, self.classes.index(group[0]), 0].isnan()
+            known = features[~unknown] if unknown.any() else features
             found[f"gram {number}"] = known.T @ known
         return found if len(found) > 1 else found | {"gram": features.T @ features}
 
