@@ -18,6 +18,7 @@ from medcl_nb.data.volume_phantoms import write_phantom_volumes
 from medcl_nb.data.preprocessing import read_case
 from medcl_nb.learning import onnx_graph
 from medcl_nb.learning.onnx_file import open_session
+from medcl_nb.models.checkpoints import write_tiny_checkpoint
 
 GRADES = "naevus,keratosis,melanoma,carcinoma"
 
@@ -183,3 +184,10 @@ def test_masks_of_volumes(backbone, tmp_path):
         files = (nibabel.load(tmp_path / name / file) for file in rows["mask"])
         masks[name] = np.array([file.get_fdata() for file in files])
     assert masks["own"].any() and (masks["own"] != masks["onnx"]).mean() < 1e-3
+
+
+def test_an_encoder_that_we_do_not_open(site, files, tmp_path):
+    resnet = write_tiny_checkpoint(tmp_path / "resnet", "resnet")
+    learner = Learner(backbone=resnet, pixels=64, limit=12).learn(site)
+    learner.export(tmp_path / "onnx", onnx=True)
+    same_rows(learner, tmp_path / "onnx", files[:3])

@@ -40,7 +40,7 @@ from ..methods.uniprompt import UniPrompt
 from ..models.encoder import uses_bf16
 from ..trust.referral import tempered
 
-# %% ../../nbs/7_learning/21_onnx_writing.ipynb #a60e8640
+# %% ../../nbs/7_learning/21_onnx_writing.ipynb #c65da14a
 def traced(
     network: nn.Module, example: Mapping[str, Tensor], outputs: Sequence[str]
 ) -> Any:
@@ -130,7 +130,7 @@ def _check(referee: Referee, exported: OnnxModel) -> None:
         if not (gap := np.abs(found[name] - expected).max()) <= allowed:
             raise ValueError(f"its {name} differ from the model's by {gap:.2g}")
 
-# %% ../../nbs/7_learning/21_onnx_writing.ipynb #8bd701af
+# %% ../../nbs/7_learning/21_onnx_writing.ipynb #68d7a89b
 def _checked_graph(referee: Referee) -> bytes:
     model, graph, about = referee.model, Graph(referee), _about(referee)
     inputs = graph_inputs(model, *_drawn(model, 2))
@@ -146,7 +146,7 @@ def _checked_graph(referee: Referee) -> bytes:
     except Exception as error:  # the exporter's and the runtime's share no base
         raise InputError(
             f"This model on {Path(model.settings.backbone).name} cannot be exported to "
-            f"ONNX, and nothing was written: {str(error).strip()[:300]}"
+            f"ONNX, and nothing was written: {' '.join(str(error).split())[:200]}"
         ) from error
     return content
 
