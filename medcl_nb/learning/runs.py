@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_sites', 'evaluate_sites']
 
-# %% ../../nbs/7_learning/16_runs.ipynb #bd37ce26
+# %% ../../nbs/7_learning/16_runs.ipynb #c33e36be
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -47,6 +47,7 @@ from medcl_nb.learning.processes import (
     processes_wanted,
 )
 from .referee import Referee
+from .showing_masks import write_overlays
 from .stage import learn_site
 from ..scoring.decisions import Per, Question
 from ..scoring.results import Results
@@ -95,7 +96,7 @@ def _resumed(
         )
     return model
 
-# %% ../../nbs/7_learning/16_runs.ipynb #94e654df
+# %% ../../nbs/7_learning/16_runs.ipynb #1cd663e3
 def run_sites(
     start: Model,
     sites: Sequence[Site],
@@ -125,6 +126,7 @@ def run_sites(
         place(model)
         stages = [read_csv(file) for file in files]
         results = results_of(model, sites, stages, "run", groups=groups)
+        write_overlays(model, loader_for(model, cache), sites, results, out)
         on_first(results.save, out)
     return results, model
 

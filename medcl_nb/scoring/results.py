@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUTPUT_SCORES', 'Results']
 
-# %% ../../nbs/3_scoring/20_results.ipynb #f6ef438f
+# %% ../../nbs/3_scoring/20_results.ipynb #3d81382d
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from .outputs import FindingScores, OutputScores
 
 from ..base.errors import InputError, choices
 from medcl_nb.base.files import (
@@ -28,7 +27,9 @@ from medcl_nb.base.files import (
 )
 from .breakdown import auroc_draws, group_table
 from .intervals import Bootstrap, Estimate
+from .mask_scores import MaskScores
 from .metrics import Floats, cara, known_mean
+from .outputs import FindingScores, OutputScores
 from .reports.pages import percent, render
 from .scores import Scores, SiteScores, checked, lowest
 from .screening import Screening, each_screened
@@ -37,10 +38,13 @@ from .tasks import task_table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/3_scoring/20_results.ipynb #0e3d429e
+# %% ../../nbs/3_scoring/20_results.ipynb #fe56397a
 _FORMAT = 1
 _ESTIMATED = ("avg_acc", "faa", "faf", "bwt", "avg_forgetting", "worst_recall")
-OUTPUT_SCORES: dict[str, type[OutputScores]] = {"findings": FindingScores}
+OUTPUT_SCORES: dict[str, type[OutputScores]] = {
+    "findings": FindingScores,
+    "masks": MaskScores,
+}
 _KINDS = ["run", "evaluation", "federation"]
 _COSTS = ("gmacs", "inference_gmacs", "total_gmacs", "seconds")
 
@@ -299,7 +303,6 @@ class _Scored(_Facts, _Summary):
 
     def _page(self) -> str:
         from medcl_nb.scoring.reports.output_report import output_report
-
         from medcl_nb.scoring.reports.run_report import report
 
         if self.outputs:
