@@ -129,10 +129,11 @@ def _compare(given: _Given) -> int:
     say(f"Report: {Path(given['out']) / 'report.html'}")
     return 3 if comparison.failures else 0
 
-# %% ../../nbs/9_apps/04_cli.ipynb #e02c3c53
+# %% ../../nbs/9_apps/04_cli.ipynb #8bf785e8
 def _holds(folder: str, learner: "Learner") -> None:
     sites, classes = ", ".join(learner.sites), listing(learner.classes)
-    say(f"{folder} has learned {sites}. Classes: {classes}.")
+    kind = learner.settings["predicts"].title()
+    say(f"{folder} has learned {sites}. {kind}: {classes}.")
 
 
 def _learn(given: _Given) -> None:
