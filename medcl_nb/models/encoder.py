@@ -331,14 +331,18 @@ def seconds_per_image(encoder: Encoder, precision: Precision) -> float:
         (time.perf_counter() - start) / count * math.prod(encoder.preprocessing.stack)
     )
 
-# %% ../../nbs/4_models/03_encoder.ipynb #a451251b
+# %% ../../nbs/4_models/03_encoder.ipynb #cea58692
 def _level(state: Tensor, registers: int, normed: bool) -> Level:
     state = state.float()
     if state.ndim == 4:
         channels_first = state.shape[2] == state.shape[3]
-        patches = state.flatten(2).mT if channels_first else state.flatten(1, 2)
+        patches = (
+            state.flatten(2).transpose(1, 2) if channels_first else state.flatten(1, 2)
+        )
         return Level(patches.mean(1), patches)
-    tokens = state if normed else nn.functional.layer_norm(state, state.shape[-1:])
+    tokens = (
+        state if normed else nn.functional.layer_norm(state, [int(state.shape[-1])])
+    )
     count = math.isqrt(tokens.shape[1] - registers) ** 2
     has_cls = tokens.shape[1] > count
     return Level(tokens[:, 0] if has_cls else tokens.mean(1), tokens[:, -count:])
