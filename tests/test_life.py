@@ -55,7 +55,7 @@ def with_findings(table):
     return table.assign(dark=dark, wide=wide)
 
 
-@pytest.mark.parametrize("target", ["classes", "grades", "fields", "findings", "split"])
+@pytest.mark.parametrize("target", ["classes", "grades", "fields", "findings", "masks"])
 def test_adding_and_withdrawing_equal_a_fresh_start(target, root, new):
     table, settings, options = table_of(root / "synthetic-clear"), {}, {}
     if target == "classes":  # the last patient has a class to themselves
@@ -67,10 +67,13 @@ def test_adding_and_withdrawing_equal_a_fresh_start(target, root, new):
         settings = {"text_columns": "age,itch,region"}
     elif target == "findings":
         table, options = with_findings(table), {"findings": "dark,wide"}
-    elif target == "split":  # the hash must take no test cases out of the new ones
+    elif target == "masks":
+        table = table_of(phantoms.write_phantom_masks(root / "masks", 12, 32)[0])
+        options = {"mask_column": "mask"}
+    if target == "fields":  # the hash must take no test cases out of the new ones
         table["split"] = np.where(table.index < 6, "test", "train")
         options = {"test_share": 0.8}
-    early, late = table[:36], table[36:]
+    early, late = table[: len(table) * 3 // 4], table[len(table) * 3 // 4 :]
     first, whole, learner = (
         new(**settings).learn(cases, name="north", **options)
         for cases in (early, table, early)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_for', 'admit']
 
-# %% ../../nbs/7_learning/08_admission.ipynb #a10ec8d9
+# %% ../../nbs/7_learning/08_admission.ipynb #5fa066a8
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -142,7 +142,7 @@ def _refuse_strange_classes(
             "needs that name for itself. Rename it with --labels."
         )
 
-# %% ../../nbs/7_learning/08_admission.ipynb #e062db76
+# %% ../../nbs/7_learning/08_admission.ipynb #e393ab10
 def admit(
     model: Model,
     sites: Sequence[Site],
@@ -159,7 +159,7 @@ def admit(
     recipe, first = _recipe_for(model, sites), sites[0].cases.query("path != ''")
     if not model.sites and len(first):
         path = first.sort_values("digest")["path"].iloc[0]
-        if suited := settled_by(path, recipe.settings):
+        if suited := settled_by(path, recipe.settings, recipe.chosen):
             recipe = recipe.changed(suited)
     if recipe is not model.recipe:
         same = recipe.settings.pixels == model.recipe.settings.pixels

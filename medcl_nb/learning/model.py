@@ -7,11 +7,12 @@ __all__ = ['seeded', 'pictures_digest', 'split_digest', 'split_of', 'digests', '
            'learned_at', 'grow', 'build', 'start_model', 'fill', 'weights_digest', 'make_accelerator', 'place',
            'loader_for', 'forecast', 'LearnedSite', 'fingerprint']
 
-# %% ../../nbs/7_learning/02_model.ipynb #d54452aa
+# %% ../../nbs/7_learning/02_model.ipynb #3cfb87a1
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -96,7 +97,7 @@ def spell_as(known: Iterable[str], labels: "pd.Series[str]") -> "pd.Series[str]"
         {label: spellings.get(class_key(label), label) for label in labels.unique()}
     )
 
-# %% ../../nbs/7_learning/02_model.ipynb #b6619190
+# %% ../../nbs/7_learning/02_model.ipynb #29f81c0b
 @dataclass(frozen=True)
 class Model(Knowledge):
     """A method as it stands after `sites`."""
@@ -124,6 +125,10 @@ class Model(Knowledge):
     def can_forget(self) -> bool:
         """Whether the method can take a site out exactly."""
         return type(self.method).inherit is not Method.inherit
+
+    def sums(self, number: int) -> dict[str, torch.Tensor]:
+        """What one site has left, if the method can `refit`."""
+        return dict(cast(Any, self.method).sums(number))
 
     def cases(self, site: Site) -> pd.DataFrame:
         """A site's cases, with the `fields` that this model reads, if any."""

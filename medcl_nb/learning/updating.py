@@ -29,12 +29,13 @@ from ..methods.contract import Method
 from ..models.subtracting import subtracted, tidied
 from ..models.sums import Sums, added
 
-# %% ../../nbs/7_learning/19_updating.ipynb #3b14f671
+# %% ../../nbs/7_learning/19_updating.ipynb #c80985ae
 def _alone(
     model: Model, site: Site, cache: Cache, checkpoint: Path | None, whole: bool
 ) -> Model:
     """An unsolved model of nothing but `site`, in the spelling of `model`."""
     empty, cases = build(model.recipe, model.method.backbone), site.cases
+    empty = replace(empty, history=model.history)  # which knows what has been spent
     empty.method.solves = False
     if not whole:  # these very cases, whatever their split
         empty = replace(empty, recipe=empty.recipe.changed({"limit": None}))
@@ -49,13 +50,13 @@ def _refitted(model: Model, record: LearnedSite, sums: Sums) -> Model:
     sites, parts = list(model.sites), []
     for number, old in enumerate(model.sites):
         sites[number] = record if old.name == record.name else old
-        parts.append(sums if old.name == record.name else model.method.sums(number))
+        parts.append(sums if old.name == record.name else model.sums(number))
     new = build(model.recipe, model.method.backbone, sites)
     place(new)
     new.method.refit(parts)
     return replace(model, method=new.method, sites=new.sites, previous=None)
 
-# %% ../../nbs/7_learning/19_updating.ipynb #51837038
+# %% ../../nbs/7_learning/19_updating.ipynb #a32b28f4
 def _number_of(model: Model, name: str) -> int:
     """The place of the site `name`, if the model can change it."""
     require_own(model)
@@ -76,6 +77,12 @@ def _number_of(model: Model, name: str) -> int:
 def ledger_of(model: Model, name: str) -> Ledger:
     """The ledger of a site whose single cases can come and go."""
     _number_of(model, name)
+    if model.sites[0].epsilon is not None:
+        raise InputError(
+            "Under --epsilon the model knows no single case. Learn new patients as a "
+            "site of their own, or give the whole site with --replace, which spends "
+            "its budget again."
+        )
     if name not in model.ledgers:
         raise InputError(
             f"{name} was learned by a version that kept no ledger, so the model cannot "
@@ -83,7 +90,7 @@ def ledger_of(model: Model, name: str) -> Ledger:
         )
     return model.ledgers[name]
 
-# %% ../../nbs/7_learning/19_updating.ipynb #e1edd48e
+# %% ../../nbs/7_learning/19_updating.ipynb #6d9532d7
 def with_version(
     model: Model,
     site: Site,
@@ -99,7 +106,7 @@ def with_version(
     admit(rest, [site], again, new_classes, known=model.classes)
     new = _alone(model, site, cache, checkpoint, whole=True)
     purge(cache, model, site.name, staying=new.ledgers.get(site.name))
-    changed = _refitted(model, new.sites[0], new.method.sums(0))
+    changed = _refitted(model, new.sites[0], new.sums(0))
     return replace(
         changed,
         feature_profiles={**rest.feature_profiles, **new.feature_profiles},
@@ -109,12 +116,12 @@ def with_version(
         history=(*model.history, replace(new.history[-1], action="replaced")),
     )
 
-# %% ../../nbs/7_learning/19_updating.ipynb #11ec8a76
+# %% ../../nbs/7_learning/19_updating.ipynb #238272b8
 def _with_sums(model: Model, name: str, part: Model, sign: int) -> Model:
     """`model` once the one site of `part` has joined the site `name`, or left it."""
     number, method = _number_of(model, name), model.method
     old, (new,) = model.sites[number], part.sites
-    sums, change = method.sums(number), part.method.sums(0)
+    sums, change = model.sums(number), part.sums(0)
     names = method.text_columns
     fields = field_features([], names).shape[1] if names else 0
     sums = added(sums, change) if sign > 0 else subtracted(sums, change, fields)
