@@ -56,7 +56,7 @@ class Sweep:
     by_case: bool = False
     """Add nothing up: keep a row for each case, and its patient under `patients`."""
 
-# %% ../../nbs/6_methods/01_contract.ipynb #3dfd47a9
+# %% ../../nbs/6_methods/01_contract.ipynb #775de831
 class Method(Traits, nn.Module):
     """The base class of continual learning methods."""
 
@@ -117,13 +117,9 @@ class Method(Traits, nn.Module):
         """Once grown for those `stages` of `source`, become what they alone give."""
         raise NotImplementedError  # only a method that has this can `forget`
 
-    def sums(self, stage: int) -> dict[str, Tensor]:
-        """All that one site has left, for a method whose sites only add."""
-        raise NotImplementedError
-
     def refit(self, parts: Sequence[dict[str, Tensor]]) -> None:
-        """Once grown for its sites, become what these `sums` of theirs give."""
-        raise NotImplementedError  # only a method that has this can update a site
+        """Once grown for its sites, become what these sums of theirs give."""
+        raise NotImplementedError  # with this and `sums(stage)`, sites can be updated
 
 # %% ../../nbs/6_methods/01_contract.ipynb #1224ea6e
 KEEPS_IMAGES = (

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from ..data.targets import Classes, Target
 
-# %% ../../nbs/6_methods/00_traits.ipynb #ffc2bc85
+# %% ../../nbs/6_methods/00_traits.ipynb #1cfcc231
 class Traits:
     """The base of every `Method`. It needs no torch."""
 
@@ -39,8 +39,8 @@ class Traits:
     """True for a method that holds nothing out: validation cases join the training."""
     solves: bool = True
     """False while a method is only to keep its `sums`."""
-    epsilon: float | None = None
-    """The privacy budget of each site. With one, nothing exact is kept of a case."""
+    privacy_budget: float | None = None
+    """Each site's epsilon. With one, nothing exact is kept of a case."""
     leaves_out: ClassVar[bool] = False
     """Whether it has `left_out`."""
     tuned: ClassVar[Mapping[str, float]] = {"lr": 1 / 3}
