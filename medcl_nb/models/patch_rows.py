@@ -36,7 +36,7 @@ def as_maps(rows: Tensor, grid: int) -> Tensor:
     side = grid * SIDE
     return blocks.permute(0, 3, 1, 4, 2, 5).reshape(-1, rows.shape[1], side, side)
 
-# %% ../../nbs/4_models/14_patch_rows.ipynb #26bb5946
+# %% ../../nbs/4_models/14_patch_rows.ipynb #4d67ce22
 class Units(nn.Module):
     """Fixed random units, the same in every model."""
 
@@ -58,11 +58,11 @@ class Units(nn.Module):
 
 def _around(patches: Tensor, grid: int) -> Tensor:
     """The mean of each patch and its neighbours."""
-    maps = patches.mT.reshape(-1, patches.shape[2], grid, grid)
+    maps = patches.transpose(1, 2).reshape(-1, patches.shape[2], grid, grid)
     means = nn.functional.avg_pool2d(maps, 3, 1, 1, count_include_pad=False)
-    return means.flatten(2).mT
+    return means.flatten(2).transpose(1, 2)
 
-# %% ../../nbs/4_models/14_patch_rows.ipynb #f16c1250
+# %% ../../nbs/4_models/14_patch_rows.ipynb #138226fb
 class _Features(ImageRows):
     cells = SIDE**2
     shrink: Tensor  # (side, pixels)
@@ -108,7 +108,7 @@ class _Features(ImageRows):
         with torch.autocast(images.device.type, enabled=False):
             widths = [encoder.widths[block] for block in self.blocks]
             normed = [
-                nn.functional.layer_norm(one, one.shape[2:])
+                nn.functional.layer_norm(one, [int(one.shape[2])])
                 for one in found.split(widths, 2)
             ]
             z = folded([one.flatten(0, 1) for one in normed], self.kept)
