@@ -1,5 +1,6 @@
 """A real model behind a real port on loopback, and its page in a real browser."""
 
+import base64
 import logging
 import os
 import shutil
@@ -15,8 +16,9 @@ import pytest
 
 from medcl_nb import Learner, invite
 from medcl_nb.apps.service import hosting as module
+from medcl_nb.apps.service.desk import Desk, Upload
 from medcl_nb.apps.service.hosting import hosting
-from medcl_nb.data.phantoms import write_phantom_sites
+from medcl_nb.data.phantoms import write_phantom_masks, write_phantom_sites
 from medcl_nb.federated.network.invitations import tls_file
 
 TOKEN = "a-token-for-these-tests"
@@ -74,6 +76,29 @@ def test_each_client_gets_its_own_row_while_the_model_changes(clinic, tmp_path, 
         assert response.json()["image"] == "Jane Doe.png"
     assert "The model has changed" in caplog.text and "Jane" not in caplog.text
     assert "uvicorn.access" not in {record.name for record in caplog.records}
+
+
+def test_a_mask_comes_as_its_file(backbone, tmp_path):
+    site = write_phantom_masks(tmp_path, 8, 32)[0]
+    learner = Learner(backbone=backbone, pixels=32).learn(site, out=tmp_path / "model")
+    file, desk = next(site.glob("images/*")), Desk(tmp_path / "model")
+    row, _ = desk.row(Upload(file.read_bytes()))
+    written = learner.predict(file, tmp_path / "rows.csv")["mask"][0]
+    assert base64.b64decode(row["mask"].partition(",")[2]) == (tmp_path / written).read_bytes()
+    page = desk.page(Upload(file.read_bytes()), explain=True)
+    assert row["mask"] in page and 'id="influence"' not in page
+
+
+def test_clinical_fields_count_with_the_image_or_alone(backbone, clinic, tmp_path):
+    table = pd.read_csv(clinic / "a/labels.csv")[:24]
+    table["age"] = table["label"].map({"benign": 30, "malignant": 70}) + table.index
+    learner = Learner(backbone=backbone, pixels=32, width=16, text_columns=["age"])
+    learner.learn(table, images=clinic / "a", out=tmp_path)
+    asked = pd.DataFrame({"image": [table["image"][0], ""], "age": [80, 35]})
+    expected, desk = learner.predict(asked, images=clinic / "a"), Desk(tmp_path)
+    content = (clinic / "a" / table["image"][0]).read_bytes()
+    assert_same(desk.row(Upload(content, "", {"Age": "80"}))[0], expected.iloc[0])
+    assert_same(desk.row(Upload(None, "", {"age": "35"}))[0], expected.iloc[1])
 
 
 def test_the_command_serves_https_until_it_is_terminated(clinic, medcl, tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Upload', 'Desk']
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #5d06ba8d
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #2fc4cc66
 import base64
 import hashlib
 import io
@@ -29,24 +29,14 @@ from ...learning.onnx_file import OnnxModel
 from ...reading.arrays import hold
 from ...reading.dicom import DICOM_SUFFIXES
 from ...reading.images import VOLUMES
+from ...scoring.reports.overlays import address_of, overlay
 from ...scoring.reports.pages import render
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #84ab0941
-def _data_address(png: bytes) -> str:
-    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
-
-
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #0a15ca2b
 def _as_json(cell: Any) -> Any:
     if pd.isna(cell):
         return None
     return cell.item() if isinstance(cell, np.generic) else cell
-
-
-def _preview(path: str) -> str:
-    picture = open_case(path).section()[0]
-    picture.thumbnail((640, 640))
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-    return _data_address(file.getvalue())
 
 # %% ../../../nbs/9_apps/service/40_desk.ipynb #221d1548
 _TELLING = VOLUMES + DICOM_SUFFIXES
@@ -140,16 +130,24 @@ class _Following:
             self.about = self.about | {"outdated": True}
             self._retry = time.monotonic() + 5
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #ec1f8d2f
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #7e3573e4
+def _picture(path: str, mask: str | None) -> str:
+    if mask:
+        return overlay(path, mask)
+    picture = open_case(path).section()[0]
+    picture.thumbnail((640, 640))
+    return address_of(picture)
+
+
 def _influence(referee: Any, case: pd.DataFrame, table: pd.DataFrame) -> str:
     from medcl_nb.learning.explaining import explain_case
     from medcl_nb.scoring.reports.plots import as_png
 
     answer = table.assign(image="", patient="").iloc[0]  # the page has them as text
     found = explain_case(referee, case.iloc[0], answer, grid=8)
-    return _data_address(as_png(found.plot()))
+    return f"data:image/png;base64,{base64.b64encode(as_png(found.plot())).decode()}"
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #16c7d9f2
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #3be58043
 class Desk(_Following):
     """Answers uploads with the model in `folder`. Use it from one thread at a time."""
 
@@ -176,7 +174,7 @@ class Desk(_Following):
             classes=sorted(self.about["classes"], key=lambda one: -answer[f"p_{one}"]),
             fields=case["fields"][0] if "fields" in case else {},
             about=self.about,
-            picture=answered and path and _preview(path),
+            picture=answered and path and _picture(path, answer.get("mask")),
             explains=explains,
             influence=explain and explains and _influence(self._referee, case, table),
         )
