@@ -14,6 +14,8 @@ from medcl_nb.data.phantoms import write_phantom_sites
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
+    "service": {"forms": "torch", "width": 16, "images": 2, "repeats": 1}
+    | {"requests": 10, "clients": 2},
     "scaling": {"centres": "1,2", "methods": "fedavg"},
     "secure": {"methods": "ridge", "features": "computed"},
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
@@ -27,6 +29,7 @@ FEW = {
     "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
 }
 WRITES = {
+    "service": {"service-latency.csv": 1, "service-load.csv": 1},
     "scaling": {"scaling.csv": 2},
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
     "volumes": {"stages.csv": 2, "planes.csv": 5, "phantoms.csv": 4},
