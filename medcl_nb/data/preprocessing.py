@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Pixels', 'content_box', 'Preprocessing', 'Case', 'open_case', 'places', 'planes', 'read_case', 'stream']
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #2361e563
+# %% ../../nbs/2_data/19_preprocessing.ipynb #f441eca6
 import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,31 +32,52 @@ from ..reading.windows import WINDOWS, shaded
 if TYPE_CHECKING:
     from torch import Tensor
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #36ad7f23
+# %% ../../nbs/2_data/19_preprocessing.ipynb #b05ee9ff
 Pixels = NDArray[np.uint8]
 _Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 
+def _filled(image: Image.Image, box: _Box, empty: range, axis: int) -> list[int]:
+    """The first and last column, or row, of `box` with other than `empty` values."""
+    marks = [0 if value in empty else 255 for value in range(256)] * 3
+    step = max(64, image.size[axis] // 16)  # from both ends, to spare a photo's middle
+    starts = range(box[axis], box[axis + 2], step)
+
+    def lines(start: int) -> list[int]:
+        strip = list(box)
+        strip[axis], strip[axis + 2] = start, min(start + step, box[axis + 2])
+        marked = image.crop(cast(_Box, tuple(strip))).point(marks).convert("L")
+        shares = (np.asarray(marked) > 0).mean(axis)
+        return [start + int(at) for at in np.flatnonzero(shares > 0.005)]
+
+    first = next(filter(None, map(lines, starts)), [])
+    return first and [first[0], next(filter(None, map(lines, starts[::-1])))[-1]]
+
+
 def _without(image: Image.Image, box: _Box, empty: range) -> _Box:
     """`box`, less its outer rows and columns of nothing but `empty` values."""
-    marks = [0 if value in empty else 255 for value in range(256)]
-    filled = np.asarray(image.crop(box).point(marks * 3).convert("L")) > 0
-    columns, rows = (np.flatnonzero(filled.mean(axis) > 0.005) for axis in (0, 1))
-    if not (columns.size and rows.size):
-        return box
-    left, top = box[0] + int(columns[0]), box[1] + int(rows[0])
-    return left, top, box[0] + int(columns[-1]) + 1, box[1] + int(rows[-1]) + 1
+    columns, rows = (_filled(image, box, empty, axis) for axis in (0, 1))
+    return (
+        (columns[0], rows[0], columns[1] + 1, rows[1] + 1) if columns and rows else box
+    )
+
+
+def _cropped(image: Image.Image, box: _Box) -> Image.Image:
+    return image if tuple(box) == (0, 0, *image.size) else image.crop(box)
 
 
 def content_box(image: Image.Image) -> _Box:
     """Where an RGB image lies inside its white or black borders."""
     whole = (0, 0, *image.size)
-    black = min(20, int(np.max(image.getextrema())) // 8)  # less, if underexposed
+    top = np.max(
+        image.resize((64, 64), Image.Resampling.NEAREST)
+    )  # low if underexposed
+    black = 20 if top >= 160 else min(20, int(np.max(image.getextrema())) // 8)
     box = _without(image, _without(image, whole, range(245, 256)), range(black + 1))
     area = (box[2] - box[0]) * (box[3] - box[1])
     return box if 10 * area >= image.width * image.height else whole
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #414ebd73
+# %% ../../nbs/2_data/19_preprocessing.ipynb #10b0f694
 @dataclass(frozen=True)
 class Preprocessing:
     """How an image becomes the backbone's input."""
@@ -95,7 +116,7 @@ class Preprocessing:
     def shrink(self, image: Image.Image) -> Pixels:
         """Resize and cut: `(pixels, pixels, 3)` bytes."""
         if self.whole:
-            content = image.crop(content_box(image))
+            content = _cropped(image, content_box(image))
             return np.asarray(content.resize((self.pixels,) * 2, self.resample))
         width = height = self.resize
         if self.keep_aspect:
@@ -151,7 +172,7 @@ class Case(ABC):
     def section(self, *masks: NDArray[Any]) -> tuple[Image.Image, list[NDArray[Any]]]:
         """One picture that shows the case, and `masks` as they lie on it."""
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #8448fb78
+# %% ../../nbs/2_data/19_preprocessing.ipynb #82ac1e86
 class _Flat(Case):
     def __init__(self, path: PathLike, crop: bool) -> None:
         self._path, self._image = path, read_image(path)
@@ -164,7 +185,7 @@ class _Flat(Case):
             raise ImageError(
                 self._path, "it is a flat image, and the model reads volumes"
             )
-        return steps.shrink(self._image.crop(self._disc))
+        return steps.shrink(_cropped(self._image, self._disc))
 
     def _spans(self, steps: Preprocessing) -> list[Span]:
         box = steps.kept_box(self._image.crop(self._disc)) + np.tile(self._disc[:2], 2)
