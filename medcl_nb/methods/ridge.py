@@ -67,7 +67,7 @@ class _SiteSums(nn.Module):
         for name, place in self.read().items():
             place[...] = sums.get(name, 0)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #03f66a14
+# %% ../../nbs/6_methods/03_ridge.ipynb #40c6036e
 class _Answers(Method):
     weights: Tensor  # (features + 1, outputs * cells)
     alone: Tensor  # the weights for an image without fields, and for the reverse
@@ -84,12 +84,16 @@ class _Answers(Method):
         numbers = field_features(fields or [{}] * len(images), self.text_columns)
         return torch.from_numpy(numbers).to(images.device)
 
-    def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
+    def joined(self, images: Tensor, numbers: Tensor | None) -> Tensor:
         """`(rows, features + 1)` in float64; the last is the constant 1."""
-        found = self.rows.features(self.backbone, images)
-        if self.fields:
-            found = torch.cat([found, self.numbers(images, fields)], 1)
+        parts = [self.rows.features(self.backbone, images)] if self.use_images else []
+        parts += [] if numbers is None else [numbers]
+        found = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return nn.functional.pad(found, (0, 1), value=1).double()
+
+    def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
+        numbers = self.numbers(images, fields) if self.fields else None
+        return self.joined(images, numbers)
 
     def appearance(self, images: Tensor) -> Tensor:
         if self.backbone.widths[self.read[-1]] != self.backbone.width:
@@ -119,8 +123,7 @@ class _Answers(Method):
 
     def joint_logits(self, images: Tensor, numbers: Tensor, heads: Tensor) -> Tensor:
         """Logits from images and the `numbers` of their fields, each by its head."""
-        found = torch.cat([self.rows.features(self.backbone, images), numbers], 1)
-        features = nn.functional.pad(found.double(), (0, 1), value=1)
+        features = self.joined(images, numbers)
         every = torch.cat([self.weights[None], self.alone])
         return (features[:, None] @ every[heads])[:, 0]
 
