@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/9_apps/04_cli.ipynb #1be29c73
+# %% ../../nbs/9_apps/04_cli.ipynb #de13440b
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -304,7 +306,7 @@ _COMMANDS: dict[str, Callable[[_Given], int | None]] = {
     "bench": _bench,
 }
 
-# %% ../../nbs/9_apps/04_cli.ipynb #77d28815
+# %% ../../nbs/9_apps/04_cli.ipynb #7f438ddc
 def _manifest(folder: str | None) -> bytes | None:
     try:
         return Path(folder, "model.json").read_bytes() if folder else None
@@ -325,6 +327,7 @@ def _advice(folder: str | None, before: bytes | None) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run `medcl`, and give its exit status."""
     folder = before = None
+    atexit.register(gc.freeze)  # spares a last collection, of all that was imported
     try:
         given = vars(make_parser().parse_args(arguments))
         if "set" in given:
