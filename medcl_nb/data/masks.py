@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Values', 'DOUBTFUL', 'painted', 'expected_dice', 'mask_values', 'Masks']
 
-# %% ../../nbs/2_data/23_masks.ipynb #b332c6e5
+# %% ../../nbs/2_data/23_masks.ipynb #104eef41
 import base64
 import math
 import re
@@ -18,11 +18,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import NDArray
 
 from ..base.errors import InputError
 from ..base.files import replacing
-from ..base.overlap import Overlap, overlap
+from ..base.overlap import Overlap, Region, overlap
 from .labels import class_key
 from medcl_nb.data.outlines import (
     drawn_regions,
@@ -32,14 +33,22 @@ from medcl_nb.data.outlines import (
 )
 from .preprocessing import Case, Preprocessing, open_case
 from .problems import Problem
+from .resampling import Map
 from .sources import Source
 from .targets import Floats
 from .yes_no import YesNo, marks_of
 from ..reading.masks import Whole
 from ..reading.memory import Held
 
-# %% ../../nbs/2_data/23_masks.ipynb #0c5367b2
+# %% ../../nbs/2_data/23_masks.ipynb #679c5a05
 Values = NDArray[np.uint8]
+
+
+def _without_specks(chances: Map) -> Region:
+    region, sure = chances > 0.5, chances >= min(0.9, chances.max())
+    for box in scipy.ndimage.find_objects(region.view(np.uint8)):
+        region[box] &= scipy.ndimage.binary_propagation(sure[box], mask=region[box])
+    return region
 
 
 def painted(
@@ -48,7 +57,8 @@ def painted(
     """A mask in the case's own shape, which holds each structure's number."""
     values = np.zeros(case.shape, np.uint8)
     for output in np.argsort([-(one > 0.5).sum() for one in maps], kind="stable"):
-        values[case.paste(maps[output], preprocessing) > 0.5] = numbers[output]
+        region = _without_specks(case.paste(maps[output], preprocessing))
+        values[region] = numbers[output]
     return values
 
 # %% ../../nbs/2_data/23_masks.ipynb #7b6224f3
@@ -68,8 +78,8 @@ def _numbers(structures: Sequence[str], readings: _Readings) -> list[int]:
     found |= {key: next(free) for key in keys if key not in found}
     return [found[class_key(name)] for name in structures]
 
-# %% ../../nbs/2_data/23_masks.ipynb #0ee89b9a
-DOUBTFUL = 0.8
+# %% ../../nbs/2_data/23_masks.ipynb #3a0ca0b9
+DOUBTFUL = 0.85
 
 
 def expected_dice(chances: Floats) -> float:
@@ -77,7 +87,7 @@ def expected_dice(chances: Floats) -> float:
     inside = chances[chances > 0.5]
     if not inside.size:
         return float(1 - chances.max())
-    return float(2 * inside.sum() / (inside.size + chances.sum()))
+    return float(2 * inside.sum() / (inside.size + chances[chances > 0.05].sum()))
 
 # %% ../../nbs/2_data/23_masks.ipynb #4ad0ae41
 _MEDIA = {".png": "image/png", ".nii.gz": "application/gzip"}
