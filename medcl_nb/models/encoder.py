@@ -232,7 +232,7 @@ def _runs(images: Tensor) -> Sequence[Tensor]:
     slices = images.flatten(0, 1)
     return [slices] if torch.jit.is_tracing() else slices.split(16)
 
-# %% ../../nbs/4_models/03_encoder.ipynb #13becd71
+# %% ../../nbs/4_models/03_encoder.ipynb #0d5ebf99
 class Encoder(_Frozen):
     """A frozen image model, by hub id or local folder."""
 
@@ -298,6 +298,8 @@ class Encoder(_Frozen):
         """`(pictures, patches, widths)`: `blocks` side by side, on one grid."""
 
         def compute(new: Tensor) -> Tensor:
+            if self._cache:  # the site's profile will ask, and shares this pass
+                self.pooled(new, blocks, ["mean"])
             return _on_one_grid(self.levels(new, blocks)).flatten(1)
 
         rows, large = [], self._cache and self._cache.folder  # they fill any other
@@ -307,10 +309,6 @@ class Encoder(_Frozen):
                 rows.append(
                     self.frozen(run, recipe, compute) if large else compute(run)
                 )
-                if (
-                    self._cache
-                ):  # the site's profile will ask, and this pass is paid for
-                    self.pooled(run, blocks, ["mean"])
         width = sum(self.widths[block] for block in blocks)
         return torch.cat(rows).reshape(-1, int(rows[0].shape[1]) // width, width)
 
