@@ -84,7 +84,7 @@ def _torch_row(dataset: Any, position: int) -> Mapping[str, Any]:
         label = names[label] if label >= 0 else ""
     return {"image": image, "mask" if is_picture(label) else "label": label}
 
-# %% ../../nbs/2_data/07_datasets.ipynb #e60e1423
+# %% ../../nbs/2_data/07_datasets.ipynb #333f2e0e
 def _class_names(number: Any, names: Sequence[str]) -> Any:
     if isinstance(number, list):
         return [_class_names(one, names) for one in number]
@@ -102,7 +102,7 @@ def _hub_rows(dataset: Any) -> _Row:
             classes[name] = names
 
     def row(position: int) -> Mapping[str, Any]:
-        cells = dataset[position]
+        cells: dict[str, Any] = dataset[position]
         return cells | {
             name: _class_names(_plain(cells[name]), classes[name])
             for name in classes.keys() & cells.keys()

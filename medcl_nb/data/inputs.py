@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Inputs', 'list_inputs']
 
-# %% ../../nbs/2_data/17_inputs.ipynb #3f34e947
+# %% ../../nbs/2_data/17_inputs.ipynb #c34f5b6d
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import pandas as pd
@@ -63,10 +63,9 @@ def _site_cases(site: Site) -> pd.DataFrame:
             causes[position] = text
     return cases.assign(problem=causes.where(cases["path"] == "", ""))
 
-# %% ../../nbs/2_data/17_inputs.ipynb #39f2726b
+# %% ../../nbs/2_data/17_inputs.ipynb #927d3513
 _One = SiteLike | ImageLike | Held
 Inputs = _One | Iterable[_One]
-_MANY = Iterable, Sized
 
 
 def _taken(given: Any, place: int) -> SiteLike | Held:
@@ -85,8 +84,11 @@ def _taken(given: Any, place: int) -> SiteLike | Held:
 def _spread(inputs: Any) -> list[SiteLike | Held]:
     """The inputs as a list, in which each image in memory is held."""
     alone = is_picture(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping)
+    listed: list[Any] = [inputs]
+    if isinstance(inputs, Iterable) and not alone:
+        listed = as_list(inputs)
     given: list[Any] = []
-    for one in [inputs] if alone or not isinstance(inputs, _MANY) else as_list(inputs):
+    for one in listed:
         given += list(one) if is_numbers(one) and one.ndim == 4 else [one]
     return [_taken(one, place) for place, one in enumerate(given)]
 
@@ -227,7 +229,7 @@ def _with_fields(
     by_fields = (cases["image"] == "") & cases["fields"].map(bool)
     return cases.assign(problem=cases["problem"].mask(by_fields, ""))
 
-# %% ../../nbs/2_data/17_inputs.ipynb #5251b1aa
+# %% ../../nbs/2_data/17_inputs.ipynb #220b1980
 @spelled_out
 def list_inputs(
     inputs: Inputs,
@@ -257,7 +259,7 @@ def list_inputs(
         if per_patient:
             _require_patients(cases)
         if any(kept := [held(path) for path in cases["path"].tolist()]):
-            cases = cases.assign(held=kept)
+            cases = cases.assign(held=pd.Series(kept, cases.index, dtype=object))
         if len(cases):
             pieces.append(_with_fields(cases, others, text_columns))
     if not pieces:

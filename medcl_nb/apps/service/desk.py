@@ -147,7 +147,7 @@ def _influence(referee: Any, case: pd.DataFrame, table: pd.DataFrame) -> str:
     found = explain_case(referee, case.iloc[0], answer, grid=8)
     return f"data:image/png;base64,{base64.b64encode(as_png(found.plot())).decode()}"
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #3be58043
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #2f916271
 class Desk(_Following):
     """Answers uploads with the model in `folder`. Use it from one thread at a time."""
 
@@ -165,7 +165,8 @@ class Desk(_Following):
     def page(self, upload: Upload, explain: bool = False) -> str:
         """The answer as a piece of HTML."""
         case, table = self._predict(upload)
-        answer, path = table.iloc[0].to_dict() | {"image": upload.name}, case["path"][0]
+        answer: dict[Any, Any] = table.iloc[0].to_dict() | {"image": upload.name}
+        path = case["path"][0]
         answered = answer["status"] == "ok"
         explains = answered and self.about["explains"]
         return render(
