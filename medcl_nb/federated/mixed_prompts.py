@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .contract import CLOSING, Hub, Shapes, Tensors, Update, prefixed
 from .correlation import correlation, mixture, selection, solitude
 
-# %% ../../nbs/8_federated/04_mixed_prompts.ipynb #30999496
+# %% ../../nbs/8_federated/04_mixed_prompts.ipynb #cc6ac144
 class MixedEntries(nn.Module):
     """One task's entries in one modality."""
 
@@ -39,9 +39,20 @@ class MixedEntries(nn.Module):
         for name in ("others", "own", "solitude"):
             getattr(self, name).zero_()[: len(parts[name])] = parts[name]
 
-    def forward(self) -> Tensor:
-        """The selected tasks' mixed entries, side by side in each block."""
+    @property
+    def selected(self) -> Tensor:
+        """Which places hold a task."""
+        return self.others.flatten(1).any(1) | (self.own > 0)
+
+    def forward(self, averaged: bool = False) -> Tensor:
+        """The selected tasks' mixed entries, side by side in each block.
+
+        If `averaged`, their prompts are divided by the number of those tasks.
+        """
         mixed = self.others + self.own.view(-1, 1, 1, 1, 1) * self.raw
+        if averaged:
+            prompts = mixed[..., 2:, :] / self.selected.sum()
+            mixed = torch.cat([mixed[..., :2, :], prompts], -2)
         return mixed.transpose(0, 1).flatten(1, 2)
 
 # %% ../../nbs/8_federated/04_mixed_prompts.ipynb #171f23d2
@@ -116,12 +127,11 @@ def shelve(mixer: Mixer, hub: Hub, update: Update) -> None:
     at = hub.tasks.index(update.task)
     for modality, sent in update.tensors.items():
         shelf = {"entries": sent}
-        if update.round == 0:
+        if update.round != 1:
             columns = torch.arange(len(hub.tasks)).clamp(max=sent.shape[2] - 1)
-            shelf = {
-                "entries": mixer.starts[modality],
-                "signature": sent[:, :, columns],
-            }
+            shelf = {"signature": sent[:, :, columns]}
+        if update.round == 0:
+            shelf["entries"] = mixer.starts[modality]
         hub.state |= prefixed(f"{modality}/{at}/", shelf)
 
 
@@ -143,5 +153,5 @@ def due_shapes(mixer: Mixer, hub: Hub, update: Update) -> Shapes:
         sent = update.tensors.get(modality, start).shape[-2:-1] or [1]
         covered = min(max(sent[0], 1), len(hub.tasks) + 1)  # its offer may be old
         signature = len(update.task.counts), len(start), covered, start.shape[1]
-        shapes[modality] = start.shape if update.round else signature
+        shapes[modality] = start.shape if update.round == 1 else signature
     return shapes

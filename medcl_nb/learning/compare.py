@@ -28,8 +28,15 @@ from .checkpoint import OtherRun, claimed
 from .encoder_choice import cross_validate
 from .jobs import sites_job
 from .learner import Learner
-from .model import fingerprint
+from .model import fingerprint, loader_for
 from .processes import on_first, together
+from medcl_nb.learning.tuning import (
+    Changes,
+    Tuner,
+    kept_score,
+    scored_on,
+    validation_cases,
+)
 from ..methods.contract import Method
 from medcl_nb.methods.registry import (
     Recipe,
@@ -113,17 +120,38 @@ def run_all(plan: Sequence[Trial], out: PathLike, ranked: bool = False) -> Compa
     return comparison
 
 # %% ../../nbs/7_learning/24_compare.ipynb #be6b15d0
-def _run(
-    recipe: Recipe,
-    seed: int,
-    sites: Sequence[Site],
-    out: Path,
-    cache: Cache,
-    new_classes: Sequence[str],
-) -> Results:
-    chosen = {name: recipe.values()[name] for name in recipe.chosen} | {"seed": seed}
-    learner = Learner(recipe.method, profile=recipe.profile, cache=cache, set=chosen)
-    return learner.run(sites, out, new_classes=new_classes)
+@dataclass(frozen=True)
+class _Runner:
+    cache: Cache
+    new_classes: Sequence[str]
+    tuner: Tuner
+
+    def __call__(
+        self, arm: str, fold: int | None, recipe: Recipe, sites: list[Site], out: Path
+    ) -> Results:
+        def place(changes: Changes) -> Path:
+            ending = "".join(f"-{name}{value:g}" for name, value in changes.items())
+            return out.with_name(out.name + ending)
+
+        def run(changes: Changes) -> tuple[Results, Learner]:
+            chosen = {name: recipe.values()[name] for name in recipe.chosen | {"seed"}}
+            learner = Learner(
+                recipe.method,
+                profile=recipe.profile,
+                cache=self.cache,
+                set=chosen | changes,
+            )
+            results = learner.run(sites, place(changes), new_classes=self.new_classes)
+            return results, learner
+
+        def validate(changes: Changes) -> Results:
+            model, held = run(changes)[1].model, list(map(validation_cases, sites))
+            return scored_on(model, loader_for(model, self.cache), held)
+
+        def score(changes: Changes) -> float:
+            return kept_score(place(changes), partial(validate, changes))
+
+        return run(self.tuner.best(arm, fold, recipe, score))[0]
 
 
 class StudyOptions(RunOptions, SiteOptions, total=False):
@@ -167,7 +195,7 @@ def _plan(
     sites: list[Site],
     out: PathLike,
     repeats: tuple[int, int, int | None],  # seeds, orders, folds
-    work: Callable[[Recipe, int, list[Site], Path], Results],
+    runner: _Runner,
 ) -> list[Trial]:
     seeds, orders, folds = repeats
     splits: dict[int | None, list[Site]] = {None: sites}
@@ -176,13 +204,17 @@ def _plan(
             fold: [site.resplit(fold=fold, folds=folds) for site in sites]
             for fold in range(folds)
         }
+    if runner.tuner.count > 1:  # refuse a site without any, before the first run
+        for site in itertools.chain(*splits.values()):
+            validation_cases(site)
     plan, arranged = [], enumerate(_orders(len(sites), orders))
     grid = itertools.product(arms.items(), range(seeds), arranged, splits)
     for (arm, recipe), repeat, (order, positions), fold in grid:
         seed = recipe.settings.seed + repeat
         name = f"seed{seed}-order{order}" + ("" if fold is None else f"-fold{fold}")
         ordered = [splits[fold][position] for position in positions]
-        run = partial(work, recipe, seed, ordered, _folder(out, arm, recipe) / name)
+        seeded, folder = recipe.changed({"seed": seed}), _folder(out, arm, recipe)
+        run = partial(runner, arm, fold, seeded, ordered, folder / name)
         plan.append(Trial(arm, name, seed, run, fold, order))
     return plan
 
@@ -214,6 +246,7 @@ def compare(
     seeds: int = 1,
     folds: int | None = None,
     orders: int = 1,
+    tune: int = 1,
     profile: str | None = None,
     cache: PathLike | None = None,
     set: Mapping[str, Any] | None = None,
@@ -223,7 +256,9 @@ def compare(
     """Run every method on the same splits; the first is the baseline of differences.
 
     With `backbones` or several `pixels`, the rows are ranked, and the best is first.
+    Each method tries `tune` settings, and takes the best on the validation cases.
     """
+    tuner = Tuner(tune)
     require(seeds >= 1, "seeds", seeds, "1 or more")
     require(folds is None or folds >= 2, "folds", folds, "2 or more")
     for_sites, settings = take(options, SiteOptions)
@@ -242,6 +277,8 @@ def compare(
         if ranked and names == {"ridge"} and repeats == (1, 1, None):
             plan = _left_out_plan(arms, opened, out, shared, new_classes)
         else:
-            work = partial(_run, cache=shared, new_classes=new_classes)
-            plan = _plan(arms, opened, out, repeats, work)
-        return run_all(plan, out, ranked)
+            runner = _Runner(shared, new_classes, tuner)
+            plan = _plan(arms, opened, out, repeats, runner)
+        comparison = run_all(plan, out, ranked)
+        tuner.save(out)
+        return comparison

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from ..base.ranges import above_zero, between, even
 from ..data.batches import Batch
 from .contract import Fit, Method, Stage
+from .l2p import L2P, OverKeys, clipped_fit, key_distance
 from ..models.backbone import Backbone
 from ..models.heads import Head
 from ..models.unified_pool import Rows, cosines
@@ -35,8 +36,8 @@ def _features(
     return features
 
 # %% ../../nbs/6_methods/08_dualprompt.ipynb #ee482bfd
-class DualPrompt(Method):
-    """Shared and expert prefixes."""
+class _Experts(Method):
+    implied = L2P.implied | {"inherit_experts": False, "start_from": 0.0}
 
     def __init__(
         self,
@@ -45,6 +46,10 @@ class DualPrompt(Method):
         prefix_length: int = 4,
         shared_blocks: int = 2,
         expert_blocks: int = 3,
+        inherit_experts: bool = True,  # false: each site's are drawn afresh
+        start_from: float = -1.0,  # prompts and keys are drawn between this and 1
+        key_loss: OverKeys = "sum",
+        clip_norm: float | None = 1.0,
     ) -> None:
         super().__init__(backbone)
         depth, width = len(backbone.blocks), backbone.width
@@ -52,15 +57,29 @@ class DualPrompt(Method):
         even("prefix_length", prefix_length)
         between("shared_blocks", shared_blocks, 1, depth - 1)
         between("expert_blocks", expert_blocks, 1, depth - shared_blocks)
-        self.top_k = top_k
+        between("start_from", start_from, -1, 0)
+        if clip_norm is not None:
+            above_zero("clip_norm", clip_norm)
+        self.top_k, self.key_loss, self.clip_norm = top_k, key_loss, clip_norm
+        self.inherit_experts, self.start_from = inherit_experts, start_from
         self.expert_shape = (expert_blocks, 2, prefix_length // 2, width)
-        self.shared = nn.Parameter(torch.rand(shared_blocks, prefix_length, width))
+        self.shared = nn.Parameter(self._draw(shared_blocks, prefix_length, width))
         self.keys, self.experts, self.head = Rows(), Rows(), Head(width)
 
+    def _draw(self, *shape: int) -> Tensor:
+        return torch.empty(shape).uniform_(self.start_from, 1)
+
     def grow(self, stage: Stage) -> None:
-        self.keys.add(torch.rand(self.top_k, self.backbone.width))
-        self.experts.add(torch.rand(self.top_k, *self.expert_shape))
+        self.keys.add(self._draw(self.top_k, self.backbone.width))
+        if stage.number and self.inherit_experts:
+            self.experts.add(self.experts.newest.detach().clone())
+        else:
+            self.experts.add(self._draw(self.top_k, *self.expert_shape))
         self.head.grow(len(stage.classes))
+
+# %% ../../nbs/6_methods/08_dualprompt.ipynb #16c74bea
+class DualPrompt(_Experts):
+    """Shared and expert prefixes."""
 
     def classify(self, images: Tensor, experts: Tensor) -> Tensor:
         """Logits, given each image's experts `(images, top_k, *expert_shape)`."""
@@ -79,8 +98,9 @@ class DualPrompt(Method):
         own = self.experts.newest.expand(len(batch.images), -1, *self.expert_shape)
         error = cross_entropy(self.classify(batch.images, own), batch.labels)
         closeness = cosines(self.backbone(batch.images), self.keys.newest)
-        return error + (1 - closeness).mean()
+        return error + key_distance(closeness, self.key_loss)
 
     def phases(self) -> list[Fit]:
         trained = [self.shared, self.keys.newest, self.experts.newest]
-        return [Fit([*trained, *self.head.parameters()], self.loss)]
+        trained += self.head.parameters()
+        return [clipped_fit(trained, self.loss, self.clip_norm)]

@@ -52,6 +52,7 @@ class OnlineEWC(Sequential):
     """Elastic weight consolidation with a running Fisher estimate."""
 
     private = ("anchors",)
+    tuned = {"strength": 10, "lr": 1 / 3}
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from ..data.batches import Batch
 from .contract import Fit, Method, Stage, Sweep
 from ..models.adapters import Adapter, adapted_pass
 from ..models.backbone import Backbone
-from ..models.heads import Head
+from ..models.heads import CosineHead, Head
 from ..models.least_squares import RidgePath
 
 # %% ../../nbs/6_methods/12_ranpac.ipynb #85182cd5
@@ -61,11 +61,14 @@ class _Sums(nn.Module):
 
 # %% ../../nbs/6_methods/12_ranpac.ipynb #969388a2
 class _FirstSiteAdapters(Method):
-    def __init__(self, backbone: Backbone, bottleneck: int, lr_scale: float) -> None:
+    def __init__(
+        self, backbone: Backbone, bottleneck: int, lr_scale: float, cosine: bool
+    ) -> None:
         super().__init__(backbone)
         self.sgd_lr_scale, self.first = lr_scale, True
         adapters = [Adapter(backbone.width, bottleneck) for _ in backbone.blocks]
-        self.adapters, self.head = nn.ModuleList(adapters), Head(backbone.width)
+        self.adapters = nn.ModuleList(adapters)
+        self.head = CosineHead(backbone.width) if cosine else Head(backbone.width)
 
     def grow(self, stage: Stage) -> None:
         self.first = stage.number == 0
@@ -93,6 +96,7 @@ class RanPAC(_FirstSiteAdapters):
     """First-site adapters, a random lift and a ridge head."""
 
     private = ("sums",)
+    implied = {"cosine_head": False}
     projection: Tensor
     weights: Tensor
 
@@ -102,10 +106,11 @@ class RanPAC(_FirstSiteAdapters):
         lift: int = 10_000,
         bottleneck: int = 64,
         sgd_lr_scale: float = 10.0,
+        cosine_head: bool = True,  # false: the two-layer head of the other methods
     ) -> None:
         above_zero("lift", lift)
         above_zero("sgd_lr_scale", sgd_lr_scale)
-        super().__init__(backbone, bottleneck, sgd_lr_scale)
+        super().__init__(backbone, bottleneck, sgd_lr_scale, cosine_head)
         self.sums = _Sums(lift)
         self.register_buffer("projection", torch.randn(backbone.width, lift))
         self.register_buffer("weights", torch.zeros(lift, 0, dtype=torch.float64))

@@ -6,10 +6,12 @@
 __all__ = ['BENCHMARK', 'benchmark_arms', 'study_arms', 'run_studies', 'tune']
 
 # %% ../../../nbs/9_apps/studies/24_uniprompt_studies.ipynb #7f1442d2
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from medcl_nb.apps.studies.run_store import (
@@ -18,11 +20,11 @@ from medcl_nb.apps.studies.run_store import (
     compare_arms,
     listed,
     score_table,
-    validation,
 )
 from ...base.files import PathLike, write_csv
 from ...base.settings import require
 from ...methods.registry import find_method
+from ...scoring.results import Results
 
 # %% ../../../nbs/9_apps/studies/24_uniprompt_studies.ipynb #3d677c21
 BENCHMARK = (
@@ -86,6 +88,13 @@ def run_studies(
     return table
 
 # %% ../../../nbs/9_apps/studies/24_uniprompt_studies.ipynb #15ec24df
+def _loss(results: Results) -> float:
+    cases = results.predictions
+    true = [case[f"p_{case['label']}"] for case in cases.to_dict("records")]
+    losses = pd.Series(-np.log(np.clip(true, 1e-12, 1)), cases.index)
+    return float(losses.groupby(cases["site"]).mean().mean())
+
+
 def tune(
     bench: RunStore,
     setting: str,
@@ -101,11 +110,11 @@ def tune(
     arms = _varied(name, *listed(values), method=method)
     for arm in arms:
         bench.recipe(arm)  # a bad value is refused before any training
-    rows = [
-        {"method": method, "setting": arm.name, **validation(bench, arm, repeat)}
-        for arm in arms
-        for repeat in range(seeds)
-    ]
+    rows = []
+    for arm, repeat in itertools.product(arms, range(seeds)):
+        results = bench.validation(arm, repeat)
+        scores = {"loss": _loss(results), "accuracy": results.faa}
+        rows.append({"method": method, "setting": arm.name} | scores)
     means = pd.DataFrame(rows).groupby(["method", "setting"], as_index=False).mean()
     table = means.sort_values("loss", ignore_index=True).round(4)
     write_csv(Path(out, "validation.csv"), table)

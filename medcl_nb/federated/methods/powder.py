@@ -7,6 +7,7 @@ __all__ = ['MixedTasks', 'PowderSettings', 'dual_loss', 'DistilledTasks', 'LoneP
 
 # %% ../../../nbs/8_federated/methods/10_powder_and_dual_distillation.ipynb #a336fd46
 import copy
+import functools
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
@@ -44,6 +45,7 @@ class MixedTasks(PromptedTasks):
     """Each task draws its prompts from the mixed entries of its top tasks."""
 
     federated: Tensor  # whether it holds other centres' entries
+    implied = {"averaged": False, "sign_again": False}
 
     def __init__(
         self,
@@ -53,12 +55,17 @@ class MixedTasks(PromptedTasks):
         pooled_selection: bool = False,  # true: those of the centre's earlier tasks too
         dual_weight: float = 1.0,
         remix: bool = False,  # true: a finished task takes each later mixture
+        averaged: bool = True,  # false: the selected tasks' prompts are summed
+        sign_again: bool = False,  # true: once more after training
         **shared: Unpack[PromptSettings],
     ) -> None:
         super().__init__(backbone, **shared)
         require_positive(top=top)
         self.mixer = Mixer(self.starts, top, power, pooled_selection, remix)
-        self.dual_weight = dual_weight
+        self.dual_weight, self.averaged = dual_weight, averaged
+        self.sign_again = sign_again
+        if sign_again and self.talks:
+            self.rounds += 1
         self.tasks: Any = nn.ModuleList()
         self.register_buffer("federated", torch.tensor(False))
 
@@ -70,7 +77,7 @@ class MixedTasks(PromptedTasks):
         self.tasks.append(nn.ModuleDict(fresh))
 
     def pool(self, modality: str, task: int) -> Tensor:
-        entries: Tensor = self.tasks[task][modality]()
+        entries: Tensor = self.tasks[task][modality](self.averaged)
         return entries
 
     def take(self, mixtures: Tensors) -> None:
@@ -89,6 +96,8 @@ class PowderSettings(PromptSettings, total=False):
     pooled_selection: bool
     dual_weight: float
     remix: bool
+    averaged: bool
+    sign_again: bool
 
 # %% ../../../nbs/8_federated/methods/10_powder_and_dual_distillation.ipynb #ce04d3e6
 def dual_loss(
@@ -139,21 +148,22 @@ class DistilledTasks(MixedTasks):
 
 # %% ../../../nbs/8_federated/methods/10_powder_and_dual_distillation.ipynb #59c8af4a
 def _signing(
-    method: MixedTasks, keys: Tensors, done: Callable[[Tensors], None]
+    method: MixedTasks, keys: Callable[[], Tensors], done: Callable[[Tensors], None]
 ) -> Sweep:
-    pools = {
-        name: torch.cat([keys[name].cpu(), start[None, :, :, :2]]).to(
-            method.limits.device
-        )
-        for name, start in method.starts.items()
-    }
+    @functools.cache  # when the sweep begins: training may move the keys until then
+    def pools() -> Tensors:
+        known, device = keys(), method.limits.device
+        return {
+            name: torch.cat([known[name].cpu(), start[None, :, :, :2]]).to(device)
+            for name, start in method.starts.items()
+        }
 
     def statistics(batch: Batch) -> Tensors:
         labels = nn.functional.one_hot(
             method.task_labels(batch), len(method.columns[-1])
         )
         texts, sums = method.texts(batch), {}
-        for name, pool in pools.items():
+        for name, pool in pools().items():
             if name == "image":
                 queries, counted = method.backbone(batch.images), labels
             else:
@@ -164,8 +174,8 @@ def _signing(
         return sums
 
     def finish(totals: Tensors) -> None:
-        cases = {name: totals[f"{name} cases"].clamp(min=1) for name in pools}
-        done({name: (totals[name] / cases[name]).float() for name in pools})
+        cases = {name: totals[f"{name} cases"].clamp(min=1) for name in pools()}
+        done({name: (totals[name] / cases[name]).float() for name in pools()})
 
     return Sweep(statistics, finish)
 
@@ -183,19 +193,26 @@ class LonePowder(DistilledTasks):
             libraries[name] = self.mixer.library(name, own)
         return libraries
 
-    def _mix(self, signatures: Tensors) -> None:
+    def _keys(self, count: int) -> Tensors:
+        return {name: library.keys for name, library in self.libraries(count).items()}
+
+    def _sign(self, signatures: Tensors) -> None:
         for name, signature in signatures.items():
-            self.tasks[-1][name].signature = signature
+            self.tasks[-1][name].signature = signature[:, :, : len(self.tasks)].clone()
+
+    def _mix(self, signatures: Tensors) -> None:
+        self._sign(signatures)
         count = len(self.tasks)
         self.take(self.mixer.mixtures(self.libraries(count), range(count), None))
 
     def phases(self) -> list[Fit | Sweep]:
-        earlier = self.libraries(len(self.tasks) - 1)
-        keys = {name: library.keys for name, library in earlier.items()}
+        count = len(self.tasks)
         phases: list[Fit | Sweep] = [
-            _signing(self, keys, self._mix),
+            _signing(self, lambda: self._keys(count - 1), self._mix),
             self.training_phase(),
         ]
+        if self.sign_again:
+            phases.append(_signing(self, lambda: self._keys(count), self._sign))
         if self.mixer.remix:  # once more, with the trained entries
             phases.append(Sweep(lambda batch: {}, self._mix, held_out=True))
         return [*phases, *self.referral()]
@@ -209,8 +226,8 @@ class _PowderCentre(LonePowder):
 
     def receive(self, offer: Tensors) -> None:
         self.federated.fill_(True)
-        if self.round == 0:
-            self._keys = offer
+        if self.round in (0, 2):
+            self._offered = offer
             self._signatures: Tensors = {}
         else:
             self.take(offer)
@@ -218,12 +235,12 @@ class _PowderCentre(LonePowder):
     def phases(self) -> list[Fit | Sweep]:
         if self.round is None:
             return super().phases()
-        if self.round == 0:
-            return [_signing(self, self._keys, self._signatures.update)]
+        if self.round != 1:
+            return [_signing(self, lambda: self._offered, self._signatures.update)]
         return [self.training_phase(), *self.referral()]
 
     def share(self) -> Tensors:
-        if self.round == 0:
+        if self.round != 1:
             return self._signatures
         return {name: entries.raw for name, entries in self.tasks[-1].items()}
 
@@ -242,7 +259,7 @@ class Powder(_PowderCentre):
 
     def offer(self, hub: Hub, centre: str, task: int, round: int) -> Tensors:
         libraries = shelved(self.mixer, hub)
-        if round == 0:
+        if round in (0, 2):
             return {name: library.keys for name, library in libraries.items()}
         return self.mixer.mixtures(libraries, hub.places(centre), round)
 
