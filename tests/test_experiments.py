@@ -23,7 +23,7 @@ FEW = {
     "audit": {"repeats": 2, "copies": 3},
     "benchmark": {"methods": "uniprompt,os-prompt"},
     "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
-    | {"modalities": "ensemble", "cases": 2, "limit": 8},
+    | {"modalities": "ensemble", "cases": 2, "limit": 8, "per_centre": 1},
     "screening": {"folds": 2, "splits": 2, "sensitivity": 0.5, "risk": 0.5}
     | {"grades": "benign,malignant", "width": 16},
     "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
@@ -36,11 +36,12 @@ WRITES = {
     "audit": {"flips.csv": 2, "copies.csv": 6},
     "benchmark": {"scores.csv": 2, "stages.csv": 8, "classes.csv": 4},
     "referral": {"misses.csv": 8, "foreign.csv": 9, "quality.csv": 20, "maps.csv": 1},
-    "powderless": {"counts.csv": 12, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
+    "powderless": {"counts.csv": 4, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
     "screening": {"joins.csv": 6, "screening.csv": 2, "abstentions.csv": 6}
     | {"promises.csv": 12},
     "encoders": {"choices.csv": 21},
-    "prompts": {"spread.csv": 6, "similarity.csv": 4},
+    "prompts": {"spread.csv": 6, "similarity.csv": 4}
+    | {"forgetting.csv": 10, "gradients.csv": 2},
 }
 
 
@@ -91,22 +92,33 @@ def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
 
 def test_the_studies_that_vary_powderless(backbone, tmp_path):
     given = {"backbone": backbone, "pixels": 32, "epochs": 1, "limit": 4, "cases": 2}
-    given |= {"methods": "powderless", "modalities": "image"}
+    given |= {"methods": "ridge", "modalities": "image"}  # the row of the study tasks
     given |= {"settings": "batch_size=2"}  # in a first step, student and teacher agree
-    experiment("powderless", tmp_path, study="tasks,sensitivity,sampler", **given)
+    given |= {"per_centre": 2, "readings": "powderless.dual_weight=0"}
+    given |= {"grids": "dual_weight=1,0 energy_weight=0.5,1 sgld_step=1,10"}
+    studies = "tasks,sensitivity,sampler,sharing,readings"
+    experiment("powderless", tmp_path, study=studies, **given)
 
-    tasks = pd.read_csv(tmp_path / "tasks.csv", index_col="tasks")
+    def read(name, index):
+        return pd.read_csv(tmp_path / f"{name}.csv", index_col=index)
+
+    tasks = read("tasks", "tasks")
     assert tasks["bytes"][6] > 1.9 * tasks["bytes"][3]
 
-    table = pd.read_csv(tmp_path / "sensitivity.csv", index_col=["setting", "value"])
+    table = read("sensitivity", ["setting", "value"])
     for name, default in ("dual_weight", 1), ("energy_weight", 0.5), ("sgld_step", 1):
-        assert table["fece"][name, default] == tasks["fece"][3]
-        assert table["fece"][name].nunique() > 1
+        assert table["fece"][name, default] == table["fece"].iloc[0]
+        assert table["fece"][name].nunique() == 2
     coverage = table["coverage"]["beta"]
     assert coverage.is_monotonic_increasing and coverage.iloc[0] < coverage[1] == 1
 
-    cost = pd.read_csv(tmp_path / "sampler.csv", index_col="sampler")["total_gmacs"]
+    cost = read("sampler", "sampler")["total_gmacs"]
     assert cost["paper"] > 5 * cost["default"]
+
+    borrowed = read("borrowing", "turn")["borrowed"][2].mean()
+    found = read("readings", "change")["borrowed"]["default"]
+    assert 0 < found == pytest.approx(borrowed, abs=1e-3)
+    assert len(list(tmp_path.glob("runs/powderless/*"))) == 5  # none is trained twice
 
 
 def test_the_paper_profile_takes_small_batches_on_its_skin_downloads(tmp_path):

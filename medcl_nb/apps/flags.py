@@ -280,7 +280,7 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #9c2b1c71
+# %% ../../nbs/9_apps/03_flags.ipynb #eb2354a1
 _COMMANDS |= {
     "compare": (
         "Run several methods on the same splits, or rank encoders. Resumes.",
@@ -291,6 +291,11 @@ _COMMANDS |= {
             "backbones": _flag("rank these encoders", metavar="A,B", action=_Joining),
             "seeds": _flag("repeat with this many seeds", int, metavar="N"),
             "folds": _flag("cross-validate by patient", int, metavar="K"),
+            "tune": _flag(
+                "let each method try this many settings, on the validation cases",
+                int,
+                metavar="N",
+            ),
             "orders": _flag(
                 "repeat with this many orders of the sites", int, metavar="N"
             ),
