@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['SCALES', 'FAULTS', 'smoothing', 'measure_quality', 'fit_quality_limits', 'quality_reasons']
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #0a133bd9
+# %% ../../nbs/5_trust/10_poor_images.ipynb #a5605900
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from ..scoring.metrics import Floats
 
