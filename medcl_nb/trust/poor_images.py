@@ -40,8 +40,9 @@ def _sharpness(grey: Floats, lit: NDArray[np.bool_]) -> float:
     fine, medium, coarse = detail.mean(1) + 1e-3
     return float(np.log(fine / np.sqrt(medium * coarse)))
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #357fb98f
+# %% ../../nbs/5_trust/10_poor_images.ipynb #ab831c8f
 FAULTS = ("blurred", "dark", "overexposed")
+_POOLS = ThreadpoolController()
 
 
 def measure_quality(pixels: NDArray[Any]) -> Floats:
@@ -53,7 +54,9 @@ def measure_quality(pixels: NDArray[Any]) -> Floats:
     lit = grey >= np.quantile(grey, 0.95) / 5
     brightness = np.log(1 + np.quantile(grey[lit], 0.9))
     clipped = (blocks[:, 0, :, :3][lit] > 249.5).mean()
-    return np.array([_sharpness(grey, lit), brightness, -np.sqrt(clipped)])
+    with _POOLS.limit(limits=1, user_api="blas"):
+        sharpness = _sharpness(grey, lit)
+    return np.array([sharpness, brightness, -np.sqrt(clipped)])
 
 # %% ../../nbs/5_trust/10_poor_images.ipynb #412e4c20
 _LEAST_DISTANCE = np.array([0.1, 0.4, 0.3])
