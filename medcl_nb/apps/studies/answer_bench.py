@@ -39,7 +39,7 @@ from ...learning.prediction import predict_inputs
 from ...methods.registry import make_recipe
 from ...models.encoder import has_native_bf16
 
-# %% ../../../nbs/9_apps/studies/21_answer_bench.ipynb #e787d86f
+# %% ../../../nbs/9_apps/studies/21_answer_bench.ipynb #963f7787
 Work = Callable[[], object]
 
 
@@ -51,12 +51,12 @@ def _cases(paths: list[str], count: int) -> pd.DataFrame:
 
 
 def timed_model(method: str, chosen: Mapping[str, Any], paths: list[str]) -> Model:
-    """An untrained model of one site, whose profile comes from `paths`."""
+    """An untrained model of one site, with a profile from the first of `paths`."""
     recipe = make_recipe(method, "cpu", chosen)
     site = LearnedSite("benchmark", {"a": 1, "b": 1}, "", "", 0, 0, {}, True)
     model = build(recipe, start_model(recipe).method.backbone, [site])
     with small_cache() as cache:
-        cases = _cases(paths, max(len(paths), 12))
+        cases = _cases(paths, 12)  # the fewest patients that give one
         return with_profiles(model, cases, loader_for(model, cache))
 
 

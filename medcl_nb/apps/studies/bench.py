@@ -47,7 +47,7 @@ from ...models.encoder import has_native_bf16
 from ...reading.images import read_image
 from ...scoring.compute import count_gmacs
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #be67edeb
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #0d881940
 def _race(contenders: dict[str, Work], rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
@@ -56,6 +56,7 @@ def _race(contenders: dict[str, Work], rounds: int) -> dict[str, list[float]]:
             start = time.perf_counter()
             contenders[name]()  # each ends by reading a result, so a GPU has finished
             seconds[name].append(time.perf_counter() - start)
+            time.sleep(min(0.2, seconds[name][-1] / 4))  # its idle threads still spin
     return {name: times[1:] for name, times in seconds.items()}
 
 
@@ -113,10 +114,11 @@ def _uncertainty(
         "paper_sampler_time": _ratio([time.perf_counter() - start] * rounds, plain),
     }
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #371a8cfa
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #d8e63e89
 _PAIRS = {
     "predict": ("stock prediction", "prediction"),
     "predict_full_glance": ("stock prediction", "prediction, full glance"),
+    "predict_short_glance": ("stock prediction", "prediction, short glance"),
     "predict_onnx": ("stock prediction", "prediction, ONNX"),
     "predict_bf16": ("stock prediction", "prediction, bf16"),
     "train_fp32": ("stock training", "training"),
@@ -139,18 +141,19 @@ def _ratios(
         if second in seconds
     }
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #ef2564d7
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #8d4f9f29
 def _predicting(
     model: Model, stock: StockUniPrompt, paths: list[str], rounds: int
 ) -> _Seconds:
-    settings = model.recipe.values() | {"glance": None}
     contenders: dict[str, Work] = {
         "stock prediction": lambda: stock.predict(paths),
         "prediction": prediction(model, paths),
-        "prediction, full glance": prediction(
-            timed_model("uniprompt", settings, paths), paths
-        ),
     }
+    for name, glance in ("full", None), ("short", max(16, model.settings.pixels // 4)):
+        other = timed_model(
+            "uniprompt", model.recipe.values() | {"glance": glance}, paths
+        )
+        contenders[f"prediction, {name} glance"] = prediction(other, paths)
     if find_spec("onnx") and find_spec("onnxruntime"):
         contenders["prediction, ONNX"] = onnx_prediction(model, paths)
     if has_native_bf16(stock.device):

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['INT8', 'StockLoop']
 
-# %% ../../../nbs/9_apps/studies/19_stock_runtimes.ipynb #fb099762
+# %% ../../../nbs/9_apps/studies/19_stock_runtimes.ipynb #a540607c
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,7 @@ from ...learning.onnx_file import open_session, quietly_imported
 from ...learning.onnx_writing import traced
 from ...models.checkpoints import load_checkpoint
 
-# %% ../../../nbs/9_apps/studies/19_stock_runtimes.ipynb #8d572d22
+# %% ../../../nbs/9_apps/studies/19_stock_runtimes.ipynb #0bbecc24
 INT8 = "ONNX Runtime, int8"
 _Runtime = Callable[[NDArray[np.float32]], Any]
 
@@ -44,7 +46,9 @@ def _run(graph: bytes) -> _Runtime:
 
 def _in_int8(graph: Any) -> bytes:
     quantize = quietly_imported("onnxruntime.quantization").quantize_dynamic
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as afterwards:
+        logging.root.addHandler(deaf := logging.NullHandler())  # or it adds its own
+        afterwards.callback(logging.root.removeHandler, deaf)
         file = Path(folder, "int8.onnx")
         quantize(graph, file, ["MatMul"], per_channel=True, reduce_range=True)
         return file.read_bytes()
