@@ -204,11 +204,12 @@ def _examine(
             _check_training(exam)
     return exams
 
-# %% ../../nbs/2_data/15_check.ipynb #bec0509e
+# %% ../../nbs/2_data/15_check.ipynb #1dcfd5fc
 def _report(exam: Examination) -> dict[str, Any]:
-    cases = exam.cases
+    cases, target = exam.cases, exam.site.target
     return {
         "name": exam.site.name,
+        **({} if target.exclusive else {"predicts": target.name}),
         "images": len(cases),
         "patients": len(
             {patient.casefold() for patient in cases["patient"].tolist()} - {""}
@@ -251,13 +252,15 @@ def check(
     reports = map(_report, _examine(open_sites(sites), training=True))
     return [failure or next(reports) for failure in failures]
 
-# %% ../../nbs/2_data/15_check.ipynb #d81104e7
+# %% ../../nbs/2_data/15_check.ipynb #bd97776f
 def _described(report: Mapping[str, Any]) -> Iterator[str]:
     patients = f", {report['patients']} patients" if report["patients"] else ""
     yield f"{report['name']}: {report['images']} images{patients}"
     for key in ["classes", "splits"] if report["images"] else []:
-        counts = [f"{name} {count}" for name, count in report[key].items()]
-        yield f"  {key}: {listing(counts, 30)}"
+        title = report.get("predicts", key) if key == "classes" else key
+        form = "{} {}" if title == key else "{} in {}"
+        counts = [form.format(*pair) for pair in report[key].items()]
+        yield f"  {title}: {listing(counts, 30)}"
     for problem in report["problems"]:
         yield f"  {problem['severity']}: {problem_line(problem)}"
 

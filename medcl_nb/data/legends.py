@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Held', 'MOST_STRUCTURES', 'Legend', 'legends']
 
-# %% ../../nbs/2_data/03_legends.ipynb #a09d4a60
+# %% ../../nbs/2_data/03_legends.ipynb #e790512e
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..base.errors import listing
@@ -23,6 +24,23 @@ def _by_colour(masks: Sequence[Held]) -> bool:
     plain_colours = any(value.startswith("#") for mask in masks for value in mask)
     moved_black = any(number != "0" and colour == "0" for number, colour in pairs)
     return len(pairs) > min(len(numbers), len(colours)) or plain_colours or moved_black
+
+# %% ../../nbs/2_data/03_legends.ipynb #52b00a88
+def _near(one: str, other: str) -> bool:
+    pairs = zip(bytes.fromhex(one[1:]), bytes.fromhex(other[1:]), strict=True)
+    return all(abs(a - b) <= 6 for a, b in pairs)
+
+
+def _steadied(masks: Sequence[Held], named: Iterable[str]) -> list[dict[str, str]]:
+    counts = Counter(one for mask in masks for one in mask.values() if one[0] == "#")
+    usual = [one for one in map(class_key, named) if re.fullmatch("#[0-9a-f]{6}", one)]
+    same = {one: one for one in usual}
+    for colour, _ in counts.most_common(1000):
+        same.setdefault(colour, next((c for c in usual if _near(c, colour)), colour))
+        usual += [colour] if same[colour] == colour else []
+    return [
+        {value: same.get(one, one) for value, one in mask.items()} for mask in masks
+    ]
 
 # %% ../../nbs/2_data/03_legends.ipynb #67e67697
 _WHITE = ("1", "255", "65535")
@@ -51,7 +69,7 @@ def _given_names(given: Mapping[str, str], own: Mapping[str, str]) -> dict[str, 
         return dict.fromkeys(own, min(named.values())) | names
     return names
 
-# %% ../../nbs/2_data/03_legends.ipynb #16c4a8f9
+# %% ../../nbs/2_data/03_legends.ipynb #e601e483
 MOST_STRUCTURES = 32
 
 
@@ -74,10 +92,11 @@ def legends(
         {value: (by_colour and colour) or value for value, colour in mask.items()}
         for mask in masks
     ]
+    spelled = _steadied(spelled, [*given, *outlined])
     drawn = [set(one.values()) - {"0"} for one in spelled]
     names = _own_names(drawn, () if given else outlined)
     names = {"0": ""} | (_given_names(given, names) if given else names)
-    known = listing(sorted(set(given or names) - {"0", "65535"}))
+    known = listing(sorted(set(given or names.values()) - {"0", ""}))
     found = []
     for mask, spelling in zip(masks, spelled, strict=True):
         meant = {

@@ -165,7 +165,7 @@ def _written(table: pd.DataFrame, out: Path) -> list[str]:
             partial.write_bytes(content)
     return paths
 
-# %% ../../nbs/2_data/23_masks.ipynb #08d6b587
+# %% ../../nbs/2_data/23_masks.ipynb #881164fb
 class _Reads(YesNo):
     options = ("mask_column", "structures", "outlined")
     case_columns = ("mask", "legend", "label_digest")
@@ -199,7 +199,7 @@ class _Reads(YesNo):
         options: dict[str, Any] = {"mask_column": ""}
         if legends:
             options["structures"] = {k: v for one in legends for k, v in one.items()}
-        if own and "structures" not in source.given:
+        if own and "name" in source.given and "structures" not in source.given:
             options["outlined"] = own["outlined"]
         with suppress(InputError):
             name = readings[-1].get("mask_column", "")

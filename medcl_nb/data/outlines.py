@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['has_only_masks', 'mask_place', 'read_outlines', 'drawn_regions']
 
-# %% ../../nbs/2_data/22_outlines.ipynb #f2eb0c06
+# %% ../../nbs/2_data/22_outlines.ipynb #30abb330
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,9 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from ..base.overlap import Region
 
 from ..base.errors import InputError, counted, listing, progress
+from ..base.overlap import Region
 from . import columns
 from .image_finder import Found
 from .labels import class_key, class_names
@@ -31,7 +32,7 @@ from .sources import Source
 from .yes_no import marks_text
 from ..reading.cells import name_key
 from ..reading.images import ImageError
-from ..reading.masks import value_name, value_number
+from ..reading.masks import Whole, value_name, value_number
 from ..reading.tables import Table
 
 # %% ../../nbs/2_data/22_outlines.ipynb #193e9c75
@@ -118,14 +119,22 @@ def _unlisted(
         problems.append(warning("other-files", source.folder, message))
     return found
 
-# %% ../../nbs/2_data/22_outlines.ipynb #80d119da
+# %% ../../nbs/2_data/22_outlines.ipynb #54db7b94
 class _Seen(NamedTuple):
     held: Held | None = None
     digest: str = ""
     fault: str = ""
+    corner: str = ""  # the value that most of its corners have
+
+
+def _corner(values: Whole) -> str:
+    corners = values[np.ix_(*[[0, -1]] * values.ndim)]
+    return value_name(Counter(corners.ravel().tolist()).most_common(1)[0][0])
 
 
 def _look(image: str, found: Found) -> _Seen:
+    if not image:
+        return _Seen()
     try:
         case = open_case(image)
     except ImageError:
@@ -144,7 +153,12 @@ def _look(image: str, found: Found) -> _Seen:
         places[mask.values == value] = place + bool(values[0])
     colours = {value: value_name(colour) for value, colour in mask.palette.items()}
     held = {value_name(value): colours.get(value, "") for value in values}
-    return _Seen(held, hashlib.sha256(places.tobytes()).hexdigest()[:32])
+    return _Seen(
+        held,
+        hashlib.sha256(places.tobytes()).hexdigest()[:32],
+        "",
+        _corner(mask.values),
+    )
 
 
 def _look_at_all(images: Sequence[str], masks: Sequence[Found]) -> Iterator[_Seen]:
@@ -182,13 +196,25 @@ def _labelled(legend: Legend, outlined: Sequence[str], final: Mapping[str, str])
     names = {value: final[name] for value, name in legend.names.items()}
     return marks_text(marks), json.dumps(names)
 
-# %% ../../nbs/2_data/22_outlines.ipynb #7ba51687
+# %% ../../nbs/2_data/22_outlines.ipynb #ac4ae324
+def _inversions(seen: Sequence[_Seen], found: Sequence[Legend]) -> Iterator[str]:
+    pairs = zip(seen, found, strict=True)
+    filled = [one.corner for one, legend in pairs if one.corner in legend.names]
+    if len(filled) > len(seen) / 2:
+        yield (
+            f"the value {filled[0]} fills the corners of most masks, and is learned "
+            "as a structure. If it is the background, name the values, as in "
+            f"--structures {filled[0]}=background,0=NAME."
+        )
+
+# %% ../../nbs/2_data/22_outlines.ipynb #79f71d39
 def _with_legends(
     cases: pd.DataFrame, seen: Sequence[_Seen], source: Source, notes: list[str]
 ) -> pd.DataFrame:
     options, held = source.options, [one.held or {} for one in seen]
     found = legends(held, options.get("structures", {}), options.get("outlined", ()))
     outlined = _outlined(found, options, notes)
+    notes += _inversions(seen, found)
     if len(outlined) > MOST_STRUCTURES:
         raise InputError(
             f"{cases['file'].iloc[0]}: the masks hold {len(outlined)} values, and "

@@ -174,9 +174,9 @@ def cut_logits(scores: Tensor, peak: Tensor | None = None) -> Tensor:
     cut = torch.maximum(torch.maximum(0.48 * peak, 0.6 - peak), rivals)
     return 12 * (scores - cut) / peak.clamp(min=0.5)
 
-# %% ../../nbs/4_models/14_patch_rows.ipynb #6159a055
+# %% ../../nbs/4_models/14_patch_rows.ipynb #e99ddd89
 class PatchRows(_Fitted):
-    """One row for each patch, of an image."""
+    """One row for each patch, of an image. Volumes build on it."""
 
     def cut(self, scores: Tensor) -> Tensor:
         return cut_logits(scores)

@@ -52,7 +52,7 @@ class Mask:
     values: Whole
     palette: dict[int, int] = field(default_factory=dict)
 
-# %% ../../nbs/1_reading/06_masks.ipynb #1a2b5c91
+# %% ../../nbs/1_reading/06_masks.ipynb #4e09982a
 _APART = 40  # of 255: shades nearer than this are one value
 
 
@@ -66,6 +66,15 @@ def _distance(pixels: NDArray[Any], shade: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.abs(pixels - shade.astype(np.int16)).max(-1))
 
 
+def _only_shade(pixels: NDArray[Any]) -> NDArray[Any]:
+    strength = pixels.sum(-1)
+    inner = scipy.ndimage.binary_erosion(strength > strength.max() / 2, iterations=2)
+    if inner.any():
+        return np.asarray(np.median(pixels[inner], axis=0), np.uint8)
+    strongest = pixels.reshape(-1, 3)[strength.argmax()]
+    return np.where(strongest > strongest.max() / 2, 255, 0)
+
+
 def _drawn_shades(pixels: NDArray[Any]) -> list[NDArray[Any]]:
     shades, rest = [np.zeros(3, np.uint8)], pixels[_flat(pixels)]
     while len(rest := rest[_distance(rest, shades[-1]) > _APART]) >= 9:
@@ -74,8 +83,7 @@ def _drawn_shades(pixels: NDArray[Any]) -> list[NDArray[Any]]:
         )
         shades.append(rest[first[counts.argmax()]])
     if len(shades) == 1 and pixels.max() > 2 * _APART:
-        strongest = pixels.reshape(-1, 3)[pixels.sum(-1).argmax()]
-        shades.append(np.where(strongest > strongest.max() / 2, 255, 0))
+        shades.append(_only_shade(pixels))
     pure = [np.array([0, 128, 255])[(one.astype(int) + 64) // 128] for one in shades]
     pairs = zip(shades, pure, strict=True)
     return [near if _distance(one, near) <= 12 else one for one, near in pairs]
