@@ -10,10 +10,11 @@ from PIL import Image
 
 from medcl_nb import experiment
 from medcl_nb.apps.studies.run_store import Arm, RunStore
-from medcl_nb.data.phantoms import write_phantom_sites
+from medcl_nb.data.phantoms import write_phantom_masks, write_phantom_sites
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
+    "masks": {"folds": 2, "rates": "0.01"},
     "service": {"forms": "torch", "width": 16, "images": 2, "repeats": 1}
     | {"requests": 10, "clients": 2},
     "scaling": {"centres": "1,2", "methods": "fedavg"},
@@ -29,6 +30,7 @@ FEW = {
     "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
 }
 WRITES = {
+    "masks": {"scores.csv": 21, "stages.csv": 4, "referral.csv": 6},
     "service": {"service-latency.csv": 1, "service-load.csv": 1},
     "scaling": {"scaling.csv": 2},
     "ablations": {"scores.csv": 2, "head/stages.csv": 8, "validation.csv": 1},
@@ -83,6 +85,8 @@ def test_the_notebook_runs(notebook, backbone, shared, tmp_path, request):
         given["text_backbone"] = request.getfixturevalue("text_backbone")
     if name in WRITES:
         given |= {key: value for key, value in shared.items() if key in known}
+    if "mask_column" in known:
+        given["sites"] = write_phantom_masks(tmp_path, images=12, size=32)[:2]
     cells = json.loads(experiment(name, tmp_path, **given).read_text("utf-8"))["cells"]
     assert any("data" in output for cell in cells for output in cell.get("outputs", []))
     for file, rows in WRITES.get(name, {}).items():
