@@ -98,8 +98,8 @@ def test_the_studies_that_vary_powderless(backbone, tmp_path):
     given = {"backbone": backbone, "pixels": 32, "epochs": 1, "limit": 4, "cases": 2}
     given |= {"methods": "ridge", "modalities": "image"}  # the row of the study tasks
     given |= {"settings": "batch_size=2"}  # in a first step, student and teacher agree
-    given |= {"per_centre": 2, "readings": "powderless.dual_weight=0"}
-    given |= {"grids": "dual_weight=1,0 energy_weight=0.5,1 sgld_step=1,10"}
+    given |= {"per_centre": 2, "readings": "powderless.dual_weight=100"}
+    given |= {"grids": "dual_weight=1,100 energy_weight=0.5,1 sgld_step=1,10000"}
     studies = "tasks,sensitivity,sampler,sharing,readings"
     experiment("powderless", tmp_path, study=studies, **given)
 
