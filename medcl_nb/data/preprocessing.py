@@ -32,7 +32,7 @@ from ..reading.windows import WINDOWS, shaded
 if TYPE_CHECKING:
     from torch import Tensor
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #b05ee9ff
+# %% ../../nbs/2_data/19_preprocessing.ipynb #2a893d20
 Pixels = NDArray[np.uint8]
 _Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -69,9 +69,7 @@ def _cropped(image: Image.Image, box: _Box) -> Image.Image:
 def content_box(image: Image.Image) -> _Box:
     """Where an RGB image lies inside its white or black borders."""
     whole = (0, 0, *image.size)
-    top = np.max(
-        image.resize((64, 64), Image.Resampling.NEAREST)
-    )  # low if underexposed
+    top = np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)).max()
     black = 20 if top >= 160 else min(20, int(np.max(image.getextrema())) // 8)
     box = _without(image, _without(image, whole, range(245, 256)), range(black + 1))
     area = (box[2] - box[0]) * (box[3] - box[1])
@@ -172,7 +170,7 @@ class Case(ABC):
     def section(self, *masks: NDArray[Any]) -> tuple[Image.Image, list[NDArray[Any]]]:
         """One picture that shows the case, and `masks` as they lie on it."""
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #82ac1e86
+# %% ../../nbs/2_data/19_preprocessing.ipynb #4523bc18
 class _Flat(Case):
     def __init__(self, path: PathLike, crop: bool) -> None:
         self._path, self._image = path, read_image(path)
@@ -198,7 +196,9 @@ class _Flat(Case):
     def paste(self, values: NDArray[Any], steps: Preprocessing, fill: float = 0) -> Map:
         axes = zip(self.shape, self._spans(steps), strict=True)
         matrices = [spreading(*axis, values.shape[-1]) for axis in axes]
-        return resampled(np.float32(values - fill), matrices) + np.float32(fill)
+        return resampled((values - fill).astype(np.float32), matrices) + np.float32(
+            fill
+        )
 
     def read_mask(self, path: PathLike) -> Mask:
         mask = read_mask(path)
@@ -252,7 +252,7 @@ class _Solid(Case):
     def section(self, *masks: NDArray[Any]) -> tuple[Image.Image, list[NDArray[Any]]]:
         return section_of(self._volume, masks)
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #62e6b15b
+# %% ../../nbs/2_data/19_preprocessing.ipynb #4cdb3406
 def open_case(path: PathLike, crop: bool = False) -> Case:
     """The case at `path`, or an `ImageError`."""
     return _Solid(path) if is_volume(path) else _Flat(path, crop)
@@ -268,7 +268,7 @@ def planes(steps: Preprocessing) -> Map:
     if steps.slicing is None:
         return np.zeros(3, np.float32)
     axes = np.repeat(steps.slicing.axes, steps.slicing.slices)
-    return np.eye(3, dtype=np.float32)[axes]
+    return np.eye(3, dtype=np.float32).take(axes, 0)
 
 # %% ../../nbs/2_data/19_preprocessing.ipynb #7ab798b8
 def read_case(

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from ..reading.volumes import Array
 
 from ..base.files import PathLike
+from ..reading.volumes import Array
 
 # %% ../../nbs/2_data/20_volume_phantoms.ipynb #33b35d37
 def phantom_volume(
@@ -45,11 +45,11 @@ def phantom_volume(
         units[lump], mask[lump] = 50, 2
     return random.normal(units, noise).round().astype(np.int16), mask
 
-# %% ../../nbs/2_data/20_volume_phantoms.ipynb #b99646c0
+# %% ../../nbs/2_data/20_volume_phantoms.ipynb #58b0ebf7
 def _tagged(**tags: Any) -> Any:
     from pydicom import Dataset
 
-    dataset = Dataset()
+    dataset: Any = Dataset()
     dataset.update(tags)
     return dataset
 

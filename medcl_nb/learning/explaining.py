@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predictor', 'disease_of', 'check_grid', 'explain_case', 'write_explanations']
 
-# %% ../../nbs/7_learning/15_explaining.ipynb #6d24f272
+# %% ../../nbs/7_learning/15_explaining.ipynb #1f2bdc69
 import base64
 import re
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ import pandas as pd
 import torch
 from PIL import Image
 
+from ..base.errors import InputError
 from ..base.files import replacing, write_csv, write_text
 from ..base.settings import require
 from ..data.batches import Batch, Loader
@@ -105,7 +106,7 @@ def _original(loader: Loader, path: str) -> Original:
     image.thumbnail((640, 640), Image.Resampling.LANCZOS)
     return Original(np.asarray(image), tuple(shares * np.tile(image.size, 2)))
 
-# %% ../../nbs/7_learning/15_explaining.ipynb #040d88f0
+# %% ../../nbs/7_learning/15_explaining.ipynb #c58a67bd
 def check_grid(grid: int, pixels: int) -> int:
     """Refuse a grid out of range. Its cost grows with its square."""
     most = min(32, pixels)
@@ -122,6 +123,8 @@ def explain_case(
 ) -> Explanation:
     """Explain a row of `list_inputs`, given its row of `predict`."""
     model, disease = referee.model, disease_of(referee, positive)
+    if model.settings.planes:
+        raise InputError("explain serves flat images, not volumes.")
     classes, fields = sorted(model.classes), case.get("fields", {})
     check_grid(grid, model.recipe.settings.pixels)
     groups = [disease.classes, *((name,) for name in classes)]

@@ -211,7 +211,7 @@ class _Frozen(_Shared):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-# %% ../../nbs/4_models/03_encoder.ipynb #9f355d4d
+# %% ../../nbs/4_models/03_encoder.ipynb #f918f92a
 def _on_one_grid(levels: Sequence[Level]) -> Tensor:
     """The patches side by side. Grids of several sizes get the lower middle one."""
     sides = [math.isqrt(int(level.patches.shape[1])) for level in levels]
@@ -230,7 +230,8 @@ def _runs(images: Tensor) -> Sequence[Tensor]:
     if images.ndim == 4:
         return [images]
     slices = images.flatten(0, 1)
-    return [slices] if torch.jit.is_tracing() else slices.split(16)
+    traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return [slices] if traced else slices.split(16)
 
 # %% ../../nbs/4_models/03_encoder.ipynb #0d5ebf99
 class Encoder(_Frozen):

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from .volumes import Array, Volume, nifti_version, open_nifti
 
 from ..base.errors import InputError, counted, listing
 from ..base.files import PathLike
@@ -32,8 +31,9 @@ from medcl_nb.reading.dicom import (
 )
 from .images import NIFTI, VOLUMES, ImageError, decoding
 from .memory import held, open_binary
+from .volumes import Array, Volume, nifti_version, open_nifti
 
-# %% ../../nbs/1_reading/05_series.ipynb #a93ab8f3
+# %% ../../nbs/1_reading/05_series.ipynb #8e4896f1
 _Open = Callable[[], IO[bytes]]
 
 
@@ -42,7 +42,7 @@ def _files(path: PathLike) -> Iterator[dict[str, _Open]]:
     """By name, the way to open each file of a folder or a zip file."""
     if os.path.isdir(path):
         found = [file for file in Path(path).rglob("*") if file.is_file()]
-        yield {f.relative_to(path).as_posix(): partial(open, f, "rb") for f in found}
+        yield {f.relative_to(path).as_posix(): partial(open_binary, f) for f in found}
         return
     with open_binary(path) as file:
         if file.read(2) != b"PK":
@@ -71,9 +71,9 @@ def _header(name: str, opener: _Open) -> Any:
     if Path(name).name.startswith("."):
         return None
     with _in_file(name), opener() as file:
-        if not starts_as_dicom(file.read(132), Path(name or "bare.dcm")):
-            if name.lower().endswith(DICOM_SUFFIXES):
-                raise InputError("the content is not DICOM")
+        if not starts_as_dicom(start := file.read(132), Path(name or "bare.dcm")):
+            if name.lower().endswith(DICOM_SUFFIXES) or not start.strip(b"\0"):
+                raise InputError("the content is missing, or is not DICOM")
             return None
         file.seek(0)
         header = dcmread(file, stop_before_pixels=True, force=True)
@@ -128,7 +128,7 @@ def _slice(file: str, header: Any, frame: int) -> _Slice:
     uid = f"{header.get('SOPInstanceUID') or file} {frame}"
     return _Slice(file, frame, name, uid, size, directions * spacing, place, stated)
 
-# %% ../../nbs/1_reading/05_series.ipynb #c9b37da0
+# %% ../../nbs/1_reading/05_series.ipynb #77b2bd86
 def _series_name(header: Any) -> str:
     words = [header.get(tag) for tag in ("SeriesNumber", "SeriesDescription")]
     return repr(" ".join(str(word) for word in words if word) or "unnamed")
@@ -136,7 +136,7 @@ def _series_name(header: Any) -> str:
 
 def _slices(path: PathLike) -> tuple[list[_Slice], str]:
     """Every slice at `path`, and their modality."""
-    slices, names, counts, modality = [], {}, Counter[str](), ""
+    slices, names, counts, modality = [], dict[str, str](), Counter[str](), ""
     with _files(path) as files:
         headers = {name: _header(name, files[name]) for name in sorted(files)}
     headers = {name: one for name, one in headers.items() if one is not None}
@@ -148,7 +148,8 @@ def _slices(path: PathLike) -> tuple[list[_Slice], str]:
             names[uid].replace("{}", counted(n, "file")) for uid, n in counts.items()
         ]
         raise InputError(
-            f"it holds {len(found)} series: {listing(found, 4)}. Give each its own folder"
+            f"it holds {len(found)} series: {listing(found, 4)}. "
+            "Give each its own folder"
         )
     for file, header in headers.items():
         with _in_file(file):

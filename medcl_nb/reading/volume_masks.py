@@ -38,7 +38,7 @@ def read_volume_mask(path: PathLike, scan: Volume) -> Mask:
             np.concatenate([whole_values(values[s]) for s in slabs(scan.shape)])
         )
 
-# %% ../../nbs/1_reading/07_volume_masks.ipynb #a6ff763f
+# %% ../../nbs/1_reading/07_volume_masks.ipynb #a7bae02c
 def _best_slice(scan: Volume, masks: Sequence[Array]) -> tuple[int, int]:
     """An axis, and an index along it."""
     axes = [axis for axis in range(3) if scan.spacing[axis] > 0.7 * max(scan.spacing)]
@@ -56,13 +56,13 @@ def section_of(scan: Volume, masks: Sequence[Array]) -> tuple[Image.Image, list[
     (axis, index), values = _best_slice(scan, masks), scan.values()
     shades = shaded(values, usual_window(scan.modality, values)).take(index, axis)
     extent = np.delete(np.multiply(scan.shape, scan.spacing), axis)
-    size = np.ceil(extent / extent.max() * max(256, *shades.shape)).astype(int)
+    size = np.ceil(extent / extent.max() * max([256, *shades.shape])).astype(int)
     picture = Image.fromarray(shades).resize(
         (size[1], size[0]), Image.Resampling.BILINEAR
     )
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int)
-        for old, new in zip(shades.shape, size, strict=True)
+        for old, new in np.c_[shades.shape, size]
     )
     return picture.convert("RGB"), [
         mask.take(index, axis)[rows][:, columns] for mask in masks

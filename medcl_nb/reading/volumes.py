@@ -64,7 +64,7 @@ def _check_grid(shape: tuple[int, ...], affine: Array) -> None:
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
         raise InputError("its header gives the voxels no size or no direction")
 
-# %% ../../nbs/1_reading/04_volumes.ipynb #b1c00b91
+# %% ../../nbs/1_reading/04_volumes.ipynb #310fa013
 @dataclass(frozen=True)
 class Volume:
     """A scan's grid, and the way to its voxels."""
@@ -97,7 +97,7 @@ class Volume:
         """Millimetres from one voxel to the next, along each upright axis."""
         steps = np.linalg.norm(self.affine[:3, :3], axis=0)
         in_mm = _MILLIMETRES.get(self.header and self.header["xyzt_units"] & 7, 1)
-        return tuple(in_mm * steps[np.argsort(_turn(self.affine)[:, 0])].astype(float))
+        return tuple((in_mm * steps[np.argsort(_turn(self.affine)[:, 0])]).tolist())
 
     def values(self) -> Array:
         """The upright block, or an `ImageError`."""
