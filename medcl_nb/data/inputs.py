@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'list_inputs']
 
-# %% ../../nbs/2_data/17_inputs.ipynb #c34f5b6d
+# %% ../../nbs/2_data/17_inputs.ipynb #6fb82327
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -18,6 +18,7 @@ from .cases import dicom_patients, read_cases
 from .datasets import is_dataset
 from .fields import read_fields
 from .image_finder import walk
+from .mask_files import mask_filter
 from .options import TableOptions, check_settings, layered
 from .roles import patient_role, patients_by_pattern, recalled
 from .sites import Readings, Site, SiteLike, as_list, reading_for
@@ -33,15 +34,18 @@ from medcl_nb.reading.images import (
 from ..reading.memory import Held, held
 from ..reading.tables import TABLE_SUFFIXES
 
-# %% ../../nbs/2_data/17_inputs.ipynb #03440fb2
+# %% ../../nbs/2_data/17_inputs.ipynb #ff208479
 _Input = tuple[str, str, str]  # image, path, problem
 
 
-def _folder_inputs(folder: str) -> list[_Input]:
-    rows, others = [], []
+def _folder_inputs(folder: str, like: Readings) -> list[_Input]:
+    rows, others, is_mask = [], [], mask_filter(folder)
+    outlines = any("outlined" in reading for reading in like.values())
     for parent, names in walk(folder):
         for name in names:
             image = os.path.join(parent, name)
+            if outlines and is_mask(image):
+                continue
             if is_image(image) or name.lower().endswith(VOLUMES + UNREADABLE_PICTURES):
                 rows.append((image, os.path.abspath(image), ""))
             elif os.path.splitext(name)[1].lower() not in TABLE_SUFFIXES | {".toml"}:
@@ -181,7 +185,7 @@ def _require_patients(cases: pd.DataFrame) -> None:
             "that in, or say where it is with --patient-column or --patient-pattern."
         )
 
-# %% ../../nbs/2_data/17_inputs.ipynb #7fd24a5a
+# %% ../../nbs/2_data/17_inputs.ipynb #cd10ba41
 def _file_cases(rows: list[_Input], folder: str = "") -> pd.DataFrame:
     cases = pd.DataFrame(rows, columns=["image", "path", "problem"])
     return cases.assign(patient="", file=folder or cases["image"], row=0)
@@ -205,7 +209,7 @@ def _read(
     if isinstance(given, list):
         return _file_cases(given), None, source
     if is_folder and not source.listings:
-        return _file_cases(_folder_inputs(path), path), None, source
+        return _file_cases(_folder_inputs(path, like), path), None, source
     if per_patient or settings.get("patient_column"):
         for listed in source.listings:
             patient_role(listed.table, source.options)  # raises if it is unclear
