@@ -15,7 +15,7 @@ from medcl_nb.data.phantoms import write_phantom_masks, write_phantom_sites
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
     "masks": {"folds": 2, "rates": "0.01"},
-    "service": {"forms": "torch", "width": 16, "images": 2, "repeats": 1}
+    "service": {"forms": "onnx", "width": 16, "images": 2, "repeats": 1}
     | {"requests": 10, "clients": 2},
     "scaling": {"centres": "1,2", "methods": "fedavg"},
     "secure": {"methods": "ridge", "features": "computed"},
