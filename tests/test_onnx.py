@@ -24,6 +24,12 @@ GRADES = "naevus,keratosis,melanoma,carcinoma"
 
 
 @pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    """Tracing takes its time for each block."""
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"), num_hidden_layers=2)
+
+
+@pytest.fixture(scope="module")
 def site(tmp_path_factory):
     return write_phantom_cases(tmp_path_factory.mktemp("site"), images=96, size=40)
 
@@ -117,8 +123,8 @@ def test_the_command_imports_no_torch(screening, files, tmp_path):
 @pytest.mark.parametrize(
     "chosen",
     [
-        {"method": "uniprompt", "epochs": 1, "limit": 24},
-        {"text_columns": "itch,age,region", "thin_after": 2, "width": 50},
+        {"method": "uniprompt", "epochs": 1, "limit": 24, "prompted_blocks": 2, "glance": 16},
+        {"text_columns": "itch,age,region", "thin_after": 1, "width": 50},
     ],
 )
 def test_other_models(chosen, site, backbone, tmp_path):
@@ -191,3 +197,15 @@ def test_an_encoder_that_we_do_not_open(site, files, tmp_path):
     learner = Learner(backbone=resnet, pixels=64, limit=12).learn(site)
     learner.export(tmp_path / "onnx", onnx=True)
     same_rows(learner, tmp_path / "onnx", files[:3])
+
+
+def test_the_graph_holds_the_calibration_that_is_named(backbone, sites, tmp_path):
+    learner = Learner(backbone=backbone, pixels=32).learn(sites[0])
+    learner.calibrate(sites[0], 0.3, positive="malignant", sensitivity=0.7)
+    learner.learn(sites[1]).calibrate(sites[1], 0.3)
+    learner.export(tmp_path / "onnx", onnx=True, site=sites[0].name)  # now stale
+    files = sorted(sites[0].glob("images/*"))[:4]
+    assert set(graph_alone(tmp_path / "onnx", files)[0]["decision"]) == {2}
+    assert set(OnnxModel.load(tmp_path / "onnx").predict(files)["decision"]) == {"review"}
+    rows = same_rows(learner, tmp_path / "onnx", files, site=sites[1].name)
+    assert set(rows["decision"]) != {"review"}

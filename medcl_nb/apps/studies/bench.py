@@ -64,7 +64,7 @@ def _ratio(first: list[float], second: list[float]) -> dict[str, float]:
     ratios = [one / other for one, other in zip(first, second, strict=True)]
     return {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #7f81e130
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #0fca5beb
 def _given(source: PathLike | None, folder: Path, count: int) -> list[str]:
     listed = list_inputs(source or write_phantom_sites(folder, count, 256)[0])
     given = list(listed["path"][listed["problem"] == ""][:count])
@@ -81,7 +81,9 @@ def _copies(paths: list[str], folder: Path, large: bool) -> list[str]:
     noise = np.random.default_rng(0).integers(0, 8, shape, dtype=np.uint8)
     for path, place in zip(paths, copies, strict=True):
         image = read_image(path).resize(shape[1::-1], Image.Resampling.BILINEAR)
-        Image.fromarray(np.maximum(image, 8) - noise).save(place, quality=90)
+        Image.fromarray(np.maximum(np.asarray(image), 8) - noise).save(
+            place, quality=90
+        )
     return copies
 
 # %% ../../../nbs/9_apps/studies/21_bench.ipynb #6414f306
@@ -241,7 +243,7 @@ def _stock_for(model: Model, paths: list[str]) -> tuple[StockUniPrompt, float]:
     ours = prediction(model, paths)()[["p_a", "p_b"]].to_numpy()
     return stock, float(np.abs(ours - stock.predict(paths).numpy()).max())
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #43f4b6cd
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #f5327bca
 _Part = Literal["default", "uniprompt", "training", "uncertainty"]
 
 
@@ -263,7 +265,7 @@ def bench(
     parts = convert("only", only, tuple[_Part, ...])
     chosen: dict[str, Any] = {"pixels": pixels, "precision": "fp32", "patch_share": 1}
     chosen |= {"backbone": backbone} if backbone else {}
-    seconds, ratios = _Seconds(), {}
+    seconds, ratios = _Seconds(), dict[str, dict[str, float]]()
     with tempfile.TemporaryDirectory() as folder, open_cache(None) as cache:
         paths = _given(source, Path(folder), images)
         model = timed_model("uniprompt", chosen | {"view": "centre"}, paths)
