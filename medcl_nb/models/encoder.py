@@ -211,16 +211,16 @@ class _Frozen(_Shared):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-# %% ../../nbs/4_models/03_encoder.ipynb #f918f92a
+# %% ../../nbs/4_models/03_encoder.ipynb #3a6a1f27
 def _on_one_grid(levels: Sequence[Level]) -> Tensor:
     """The patches side by side. Grids of several sizes get the lower middle one."""
     sides = [math.isqrt(int(level.patches.shape[1])) for level in levels]
     grid, parts = sorted(sides)[(len(sides) - 1) // 2], []
     for side, (_, patches) in zip(sides, levels, strict=True):
         if side != grid:
-            maps = patches.mT.reshape(-1, patches.shape[2], side, side)
+            maps = patches.transpose(1, 2).reshape(-1, patches.shape[2], side, side)
             maps = nn.functional.interpolate(maps, (grid, grid), mode="bilinear")
-            patches = maps.flatten(2).mT
+            patches = maps.flatten(2).transpose(1, 2)
         parts.append(patches)
     return torch.cat(parts, dim=2)
 

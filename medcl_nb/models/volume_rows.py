@@ -38,7 +38,7 @@ def emboldened(weights: Tensor, cross: Tensor) -> Tensor:
     inside = (weights * cross).sum((0, 2)) / cross[-1].sum(1).clamp(min=1e-9)
     return weights * (0.5 / inside.clamp(0.05, 0.5))[:, None]
 
-# %% ../../nbs/4_models/15_volume_rows.ipynb #3691002e
+# %% ../../nbs/4_models/15_volume_rows.ipynb #83785264
 class VolumeRows(PatchRows):
     """One row for each patch of a volume's slices."""
 
@@ -62,7 +62,8 @@ class VolumeRows(PatchRows):
         """Parts `(cases, slices, patches, ...)` of the rows of one plane."""
         parts = [one.flatten(0, 2) for one in found.split(list(widths), 3)]
         z = folded(
-            [nn.functional.layer_norm(one, one.shape[1:]) for one in parts], self.kept
+            [nn.functional.layer_norm(one, [int(one.shape[1])]) for one in parts],
+            self.kept,
         )
         z = z.reshape(-1, *found.shape[1:3], self.kept)
         z = z - z.mean((1, 2), keepdim=True)
