@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'list_inputs']
 
-# %% ../../nbs/2_data/17_inputs.ipynb #6fb82327
+# %% ../../nbs/2_data/17_inputs.ipynb #d641d49b
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -17,7 +17,7 @@ from ..base.keywords import spelled_out, take
 from .cases import dicom_patients, read_cases
 from .datasets import is_dataset
 from .fields import read_fields
-from .image_finder import walk
+from .image_finder import walk_cases
 from .mask_files import mask_filter
 from .options import TableOptions, check_settings, layered
 from .roles import patient_role, patients_by_pattern, recalled
@@ -26,23 +26,25 @@ from .sources import Source, find_source
 from .splits import path_key, patient_folder
 from ..reading.arrays import ImageLike, hold, is_numbers, is_picture
 from medcl_nb.reading.images import (
-    IMAGE_SUFFIXES,
     UNREADABLE_PICTURES,
     VOLUMES,
+    image_suffix,
     is_image,
 )
 from ..reading.memory import Held, held
 from ..reading.tables import TABLE_SUFFIXES
 
-# %% ../../nbs/2_data/17_inputs.ipynb #ff208479
+# %% ../../nbs/2_data/17_inputs.ipynb #e7b5f636
 _Input = tuple[str, str, str]  # image, path, problem
 
 
-def _folder_inputs(folder: str, like: Readings) -> list[_Input]:
+def _folder_inputs(folder: str, like: Readings, series: bool) -> list[_Input]:
     rows, others, is_mask = [], [], mask_filter(folder)
     outlines = any("outlined" in reading for reading in like.values())
-    for parent, names in walk(folder):
-        for name in names:
+    for parent, names in walk_cases(folder, series):
+        if names is None:
+            rows.append((parent, os.path.abspath(parent), ""))
+        for name in names or ():
             image = os.path.join(parent, name)
             if outlines and is_mask(image):
                 continue
@@ -96,7 +98,7 @@ def _spread(inputs: Any) -> list[SiteLike | Held]:
         given += list(one) if is_numbers(one) and one.ndim == 4 else [one]
     return [_taken(one, place) for place, one in enumerate(given)]
 
-# %% ../../nbs/2_data/17_inputs.ipynb #bc9eaa3f
+# %% ../../nbs/2_data/17_inputs.ipynb #8f002003
 def _why_absent(path: str) -> str:
     try:
         os.stat(path)
@@ -116,11 +118,7 @@ def _single(given: SiteLike | Held) -> _Input | None:
     path = os.path.expanduser(given)
     suffix = os.path.splitext(path)[1].lower()
     if not os.path.exists(path):
-        return (
-            (os.fspath(given), "", _why_absent(path))
-            if suffix in IMAGE_SUFFIXES
-            else None
-        )
+        return (os.fspath(given), "", _why_absent(path)) if image_suffix(path) else None
     is_table = suffix in TABLE_SUFFIXES | {".toml", ""}
     if os.path.isdir(path) or (is_table and not is_image(path)):
         return None
@@ -139,10 +137,15 @@ def _grouped(inputs: Iterable[Any]) -> list[SiteLike | list[_Input]]:
             groups.append([row])
     return groups
 
-# %% ../../nbs/2_data/17_inputs.ipynb #54753b12
+# %% ../../nbs/2_data/17_inputs.ipynb #92d024a4
 def _recalled(source: Source, like: Readings, per_patient: bool) -> Source:
     reading = reading_for(source, like)
-    keys = {"image_column", "patient_column", "patient_pattern"} & reading.keys()
+    keys = {
+        "image_column",
+        "patient_column",
+        "patient_pattern",
+        "single_slices",
+    } & reading.keys()
     fitting = {key: reading[key] for key in keys}
     return recalled(source, fitting, source.folder or "DataFrame", not per_patient)
 
@@ -162,12 +165,14 @@ def _patients(cases: pd.DataFrame, source: Source, per_patient: bool) -> list[st
         log.info(f"{cases['file'].iloc[0]}: the patient is taken from {origin}.")
     return patients
 
-# %% ../../nbs/2_data/17_inputs.ipynb #eedca886
+# %% ../../nbs/2_data/17_inputs.ipynb #2944aa2a
 def _warn_of_unlisted(folder: str, cases: pd.DataFrame) -> None:
-    files = (
-        os.path.join(inner, name) for inner, names in walk(folder) for name in names
-    )
     listed = set(cases["path"])
+    files = (
+        os.path.join(inner, name)
+        for inner, names in walk_cases(folder, any(map(os.path.isdir, listed)))
+        for name in names or ()
+    )
     if others := [f for f in files if os.path.abspath(f) not in listed and is_image(f)]:
         log.warning(
             f"{folder}: its table leaves out {counted(len(others), 'image')}, such as "
@@ -185,7 +190,7 @@ def _require_patients(cases: pd.DataFrame) -> None:
             "that in, or say where it is with --patient-column or --patient-pattern."
         )
 
-# %% ../../nbs/2_data/17_inputs.ipynb #cd10ba41
+# %% ../../nbs/2_data/17_inputs.ipynb #84b020b6
 def _file_cases(rows: list[_Input], folder: str = "") -> pd.DataFrame:
     cases = pd.DataFrame(rows, columns=["image", "path", "problem"])
     return cases.assign(patient="", file=folder or cases["image"], row=0)
@@ -209,7 +214,8 @@ def _read(
     if isinstance(given, list):
         return _file_cases(given), None, source
     if is_folder and not source.listings:
-        return _file_cases(_folder_inputs(path, like), path), None, source
+        rows = _folder_inputs(path, like, not source.options.get("single_slices"))
+        return _file_cases(rows, path), None, source
     if per_patient or settings.get("patient_column"):
         for listed in source.listings:
             patient_role(listed.table, source.options)  # raises if it is unclear

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pooled_cases', 'Audit', 'findings', 'audit_sites']
 
-# %% ../../nbs/7_learning/19_auditing.ipynb #f18716fb
+# %% ../../nbs/7_learning/19_auditing.ipynb #3f8c2408
 import base64
 import io
 import os
@@ -28,11 +28,11 @@ from medcl_nb.base.files import (
     write_text,
 )
 from ..data.check import checked
+from ..data.preprocessing import open_case
 from ..data.sites import Site
 from ..data.targets import Target
 from .embedding import features_of
 from .model import Model, spell_as
-from ..reading.images import read_image
 from ..reading.memory import plain_name
 from ..scoring.reports.pages import render
 from ..trust.label_errors import joined, label_doubts
@@ -93,12 +93,12 @@ def findings(cases: pd.DataFrame, components: torch.Tensor, target: Target) -> A
         labels[list(columns)].reset_index(drop=True), _pair_table(cases, pairs)
     )
 
-# %% ../../nbs/7_learning/19_auditing.ipynb #53f08620
+# %% ../../nbs/7_learning/19_auditing.ipynb #86446382
 _SHOWN = 48
 
 
 def _thumbnail(path: str) -> str:
-    image, file = read_image(path), io.BytesIO()
+    image, file = open_case(path).section()[0], io.BytesIO()
     image.thumbnail((256, 256))
     image.save(file, "JPEG", quality=80, comment=b"")  # without the file's own comment
     return base64.b64encode(file.getvalue()).decode()
