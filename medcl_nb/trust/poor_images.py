@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['SCALES', 'FAULTS', 'smoothing', 'measure_quality', 'fit_quality_limits', 'quality_reasons']
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #a5605900
+# %% ../../nbs/5_trust/10_poor_images.ipynb #408eec9d
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from ..scoring.metrics import Floats
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #de9365c4
+# %% ../../nbs/5_trust/10_poor_images.ipynb #81375b5c
 SCALES = (0.7, 1.4, 2.8)
 
 
@@ -36,11 +37,11 @@ def _smoothed(grey: Floats, sigma: float) -> Floats:
 def _sharpness(grey: Floats, lit: NDArray[np.bool_]) -> float:
     inside = _smoothed(lit.astype(float), 2.8) > 0.95  # a border's edge is no detail
     scales = [grey, *(_smoothed(grey, sigma) for sigma in SCALES)]
-    detail = abs(np.diff(scales, axis=0))[:, inside if inside.any() else lit]
-    fine, medium, coarse = detail.mean(1) + 1e-3
+    used = inside if inside.any() else lit
+    fine, medium, coarse = (abs(b - a)[used].mean() + 1e-3 for a, b in pairwise(scales))
     return float(np.log(fine / np.sqrt(medium * coarse)))
 
-# %% ../../nbs/5_trust/10_poor_images.ipynb #ab831c8f
+# %% ../../nbs/5_trust/10_poor_images.ipynb #dbbf9e58
 FAULTS = ("blurred", "dark", "overexposed")
 _POOLS = ThreadpoolController()
 
@@ -50,10 +51,10 @@ def measure_quality(pixels: NDArray[Any]) -> Floats:
     step = max(1, len(pixels) // 112)
     side = len(pixels) // step
     blocks = pixels[: side * step, : side * step].reshape(side, step, side, step * 3)
-    grey = blocks.sum(1, dtype=float).sum(2) / (3 * step**2)
+    grey = blocks.sum(1, dtype=float) @ np.ones(step * 3) / (3 * step**2)
     lit = grey >= np.quantile(grey, 0.95) / 5
     brightness = np.log(1 + np.quantile(grey[lit], 0.9))
-    clipped = (blocks[:, 0, :, :3][lit] > 249.5).mean()
+    clipped = ((blocks[:, 0, :, :3] > 249.5) @ np.ones(3))[lit].mean() / 3
     with _POOLS.limit(limits=1, user_api="blas"):
         sharpness = _sharpness(grey, lit)
     return np.array([sharpness, brightness, -np.sqrt(clipped)])
