@@ -55,7 +55,7 @@ def search(
         due = [new for old in ranked for new in _neighbours(old) if new not in tried]
     return [tried[steps] for steps in ranked]
 
-# %% ../../nbs/7_learning/23_tuning.ipynb #f4d9801e
+# %% ../../nbs/7_learning/23_tuning.ipynb #7826ea2f
 def validation_cases(site: Site) -> Site:
     """Those cases of a checked `site` on which a setting may be chosen."""
     if not (held := site.cases["split"] == "valid").any():
@@ -76,7 +76,9 @@ def kept_score(folder: Path, validate: Callable[[], Results]) -> float:
     file = folder / "validation.json"
     if gather(file.exists())[0]:
         return float(read_json(file)["faa"])
-    on_first(write_json, file, {"faa": (score := validate().faa)})
+    if (score := validate().faa) is None:
+        raise InputError("A search compares accuracies, and this target has none.")
+    on_first(write_json, file, {"faa": score})
     return score
 
 # %% ../../nbs/7_learning/23_tuning.ipynb #4745bc99

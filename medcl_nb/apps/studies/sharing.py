@@ -26,7 +26,7 @@ from ...federated.correlation import likeness, signature_sums
 from ...federated.mixed_prompts import MixedEntries, shelved
 from ...learning.model import Model, loader_for
 
-# %% ../../../nbs/9_apps/studies/27_sharing.ipynb #98b8fbce
+# %% ../../../nbs/9_apps/studies/27_sharing.ipynb #72e2634b
 def _kinship(
     classes: Sequence[set[str]], turns: Sequence[int], alike: Tensor
 ) -> pd.DataFrame:
@@ -39,8 +39,12 @@ def _kinship(
         for one, other in itertools.combinations(range(len(classes)), 2)
     ]
     pairs = pd.DataFrame(rows, columns=["began", "shared_classes", "likeness"])
-    groups = pairs.groupby(["began", "shared_classes"], as_index=False)["likeness"]
-    return groups.agg(pairs="size", likeness="mean", lowest="min", highest="max")
+    return pairs.groupby(["began", "shared_classes"], as_index=False).agg(
+        pairs=("likeness", "size"),
+        likeness=("likeness", "mean"),
+        lowest=("likeness", "min"),
+        highest=("likeness", "max"),
+    )
 
 # %% ../../../nbs/9_apps/studies/27_sharing.ipynb #fbe40dd1
 def kinship_at_start(store: TaskStore, arm: Arm, foreign: PathLike) -> pd.DataFrame:
