@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_for', 'admit']
 
-# %% ../../nbs/7_learning/08_admission.ipynb #5fa066a8
+# %% ../../nbs/7_learning/08_admission.ipynb #805f340b
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -24,6 +24,7 @@ from medcl_nb.learning.model import (
     same_sites,
     start_model,
 )
+from .withholding import require_private_lesson
 from ..methods.registry import Recipe
 
 # %% ../../nbs/7_learning/08_admission.ipynb #16f495c8
@@ -142,7 +143,7 @@ def _refuse_strange_classes(
             "needs that name for itself. Rename it with --labels."
         )
 
-# %% ../../nbs/7_learning/08_admission.ipynb #e393ab10
+# %% ../../nbs/7_learning/08_admission.ipynb #9e58d934
 def admit(
     model: Model,
     sites: Sequence[Site],
@@ -165,6 +166,7 @@ def admit(
         same = recipe.settings.pixels == model.recipe.settings.pixels
         same &= slicing_of(recipe.settings) == slicing_of(model.recipe.settings)
         model = build(recipe, model.method.backbone) if same else start_model(recipe)
+    require_private_lesson(model, again)
     crop = model.recipe.settings.crop
     if crop is None:
         crop = any(site.crop for site in sites)

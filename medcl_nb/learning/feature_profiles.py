@@ -81,7 +81,7 @@ def _with_feature_profile(model: Model, sample: pd.DataFrame, loader: Loader) ->
     sites = (*model.sites[:-1], replace(site, training=training))
     return replace(model, sites=sites, feature_profiles=profiles)
 
-# %% ../../nbs/7_learning/07_feature_profiles.ipynb #16065756
+# %% ../../nbs/7_learning/07_feature_profiles.ipynb #1d00015d
 def with_field_profile(model: Model, site: str, cases: pd.DataFrame) -> Model:
     """`model` with a profile of these cases' fields for `site`, if it reads any."""
     if not (names := model.method.text_columns):
@@ -92,6 +92,8 @@ def with_field_profile(model: Model, site: str, cases: pd.DataFrame) -> Model:
 
 def with_profiles(model: Model, train: pd.DataFrame, loader: Loader) -> Model:
     """`model` with the profiles of its latest site, from that site's training cases."""
+    if model.method.privacy_budget is not None:  # they would have no noise
+        return model
     model = with_field_profile(model, model.sites[-1].name, train)
     if model.method.use_images:
         model = _with_feature_profile(model, train[:PROFILED_IMAGES], loader)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lesson_cases', 'noted', 'learn_site']
 
-# %% ../../nbs/7_learning/10_stage.ipynb #bb16e179
+# %% ../../nbs/7_learning/10_stage.ipynb #27e416ec
 import copy
 import itertools
 import secrets
@@ -37,9 +37,10 @@ from medcl_nb.learning.model import (
 )
 from .phases import Lesson, teach
 from .processes import gather, position
+from .withholding import released
 from ..methods.contract import KEEPS_IMAGES, Fit
 
-# %% ../../nbs/7_learning/10_stage.ipynb #aaa935c4
+# %% ../../nbs/7_learning/10_stage.ipynb #51235ddc
 def _record(
     model: Model, site: Site, train: pd.DataFrame, valid: pd.DataFrame
 ) -> LearnedSite:
@@ -48,16 +49,19 @@ def _record(
         [site.name], (f"{site.name}-{n}" for n in itertools.count(2))
     )
     target = model.method.target
+    counts, groups = target.counts(train["label"]), target.groups(train["label"])
+    if groups and model.method.privacy_budget is not None:  # one unsure cell would show
+        groups = (tuple(counts),)
     return LearnedSite(
         next(name for name in names if name not in taken),
-        target.counts(train["label"]),
+        counts,
         *digests(site.cases),
         *split_of(site),
         dict(site.labels),
         site.synthetic,
         valid_images=len(valid),
         reading=site.reading,
-        groups=target.groups(train["label"]),
+        groups=groups,
         parts=tuple(sorted(set(site.record.given))),
     )
 
@@ -96,16 +100,23 @@ def lesson_cases(
     train = train.assign(target=target.numbers(train["label"], classes))
     return record, train, valid.assign(target=target.numbers(valid["label"], classes))
 
-# %% ../../nbs/7_learning/10_stage.ipynb #6c85f6d7
+# %% ../../nbs/7_learning/10_stage.ipynb #06a7c5cb
 def noted(model: Model, site: Site, train: pd.DataFrame, valid: pd.DataFrame) -> Model:
     """`model` with the ledger of its latest site, and a line for it in the history."""
-    name, empty = model.sites[-1].name, Ledger.empty(gather(secrets.token_hex(32))[0])
-    met = pd.concat([train, valid]) if model.sites[-1].training["epochs"] else train
-    ledger = empty.adding(model.cases(site), met)
-    history = (*model.history, Change("learned", name, len(train)))
-    return replace(model, ledgers={**model.ledgers, name: ledger}, history=history)
+    record = model.sites[-1]
+    count = len(train) if record.epsilon is None else record.images
+    history = (*model.history, Change("learned", record.name, count))
+    if record.epsilon is not None:
+        return replace(model, history=history)
+    met = pd.concat([train, valid]) if record.training["epochs"] else train
+    ledger = Ledger.empty(gather(secrets.token_hex(32))[0]).adding(
+        model.cases(site), met
+    )
+    return replace(
+        model, ledgers={**model.ledgers, record.name: ledger}, history=history
+    )
 
-# %% ../../nbs/7_learning/10_stage.ipynb #3bd5bc49
+# %% ../../nbs/7_learning/10_stage.ipynb #9248a2f8
 def learn_site(
     model: Model,
     site: Site,
@@ -164,6 +175,6 @@ def learn_site(
             if model.sites and not model.can_forget
             else None
         )
-        learned = replace(model, method=method, sites=sites, previous=undone)
+        learned = released(replace(model, method=method, sites=sites, previous=undone))
         profiled = with_profiles(learned, train, loader) if whole else learned
         return noted(profiled, site, train, valid)

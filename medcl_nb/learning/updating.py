@@ -56,7 +56,7 @@ def _refitted(model: Model, record: LearnedSite, sums: Sums) -> Model:
     new.method.refit(parts)
     return replace(model, method=new.method, sites=new.sites, previous=None)
 
-# %% ../../nbs/7_learning/19_updating.ipynb #a32b28f4
+# %% ../../nbs/7_learning/19_updating.ipynb #9184ad4b
 def _number_of(model: Model, name: str) -> int:
     """The place of the site `name`, if the model can change it."""
     require_own(model)
@@ -77,7 +77,7 @@ def _number_of(model: Model, name: str) -> int:
 def ledger_of(model: Model, name: str) -> Ledger:
     """The ledger of a site whose single cases can come and go."""
     _number_of(model, name)
-    if model.sites[0].epsilon is not None:
+    if model.method.privacy_budget is not None:
         raise InputError(
             "Under --epsilon the model knows no single case. Learn new patients as a "
             "site of their own, or give the whole site with --replace, which spends "
