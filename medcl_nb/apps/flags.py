@@ -365,7 +365,7 @@ _COMMANDS |= {
     ),
 }
 
-# %% ../../nbs/9_apps/03_flags.ipynb #1f98eaa3
+# %% ../../nbs/9_apps/03_flags.ipynb #afd8f43c
 _COMMANDS |= {
     "key": ("Show the fingerprint of a centre's key, made here if new.", "model", {}),
     "join": (
@@ -378,7 +378,7 @@ _COMMANDS |= {
         }
         | MODEL
         | CACHE
-        | {name: LEARNER[name] for name in ("text_columns", "limit")}
+        | {name: LEARNER[name] for name in ("text_columns", "limit", "epsilon")}
         | {"set": LEARNER["set"] | {"help": "stop unless the federation has this"}}
         | SITE
         | _NEW_CLASS,
