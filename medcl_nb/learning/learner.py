@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #8282e311
+# %% ../../nbs/7_learning/22_learner.ipynb #ea0d48a7
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -63,6 +63,7 @@ from medcl_nb.learning.updating import (
     with_version,
     without_cases,
 )
+from .withholding import for_release
 from ..methods.contract import Method
 from ..methods.registry import Recipe, RunOptions, chosen_settings, make_recipe
 from ..scoring.decisions import Per
@@ -129,7 +130,7 @@ class _Holding:
         given = {name: value for name, value in changes.items() if value is not None}
         return replace(self._model, recipe=self._model.recipe.changed(given))
 
-# %% ../../nbs/7_learning/22_learner.ipynb #7b59a933
+# %% ../../nbs/7_learning/22_learner.ipynb #8a4ad55c
 class _Storing(_Holding):
     def _learned(self) -> Model:
         self._ready()
@@ -155,7 +156,7 @@ class _Storing(_Holding):
 
         With `onnx` it is one file, under the calibration of `site` or the latest.
         """
-        folder, model = Path(out), replace(self._ready(), exported=True)
+        folder, model = Path(out), for_release(replace(self._ready(), exported=True))
         if onnx:
             on_first(write_onnx, folder, model, site)
             return
