@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ridge']
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #9a276b96
+# %% ../../nbs/6_methods/03_ridge.ipynb #a94aad16
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,7 +25,9 @@ from ..models.encoder import Encoder, Pooling
 from ..models.fits import ClassFit, YesNoFit, fit_yes_no
 from ..models.least_squares import solve_ridge
 from ..models.left_out import whole_groups
+from ..models.noise import Budget
 from ..models.patch_rows import PatchRows
+from ..models.private_sums import clouds, private_sums, private_weights
 from ..models.rows import ImageRows, blocks_to_read
 from medcl_nb.models.sums import (
     Sums,
@@ -185,7 +187,7 @@ class _Fits(_Answers):
             else:
                 yield reading, fit_yes_no(own, labelled, *form, fields, reading.ticks)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #578612e8
+# %% ../../nbs/6_methods/03_ridge.ipynb #3ec010d3
 def _by_group(
     sums: Sums, classes: Sequence[str]
 ) -> Iterator[tuple[Sequence[str], list[int], Tensor, Tensor]]:
@@ -197,6 +199,12 @@ def _by_group(
 
 
 class _Solves(_Fits):
+    def private_fit(self, gram: Tensor, cross: Tensor, names: Sequence[str]) -> Tensor:
+        coding, shares = None, (cross[-1] / gram[-1, -1]).cpu().numpy()
+        if self.target.exclusive:
+            coding = torch.tensor(self.target.coding(names, shares)).to(cross)
+        return private_weights(gram, cross, coding, self.balance)[:, :, None]
+
     def solve_sums(self, sums: Sums, classes: Sequence[str]) -> None:
         """Set the weights from the pooled sums."""
         shape = (
@@ -209,6 +217,9 @@ class _Solves(_Fits):
         for names, places, gram, cross in _by_group(sums, classes):
             if (own := self.rows.fit(gram, cross)) is not None:
                 heads[0][:, places] = own
+                continue
+            if self.privacy_budget is not None:
+                heads[0][:, places] = self.private_fit(gram, cross[:, :, 0], names)
                 continue
             fits = self.fits(gram, cross[:, :, 0], names)
             for head, (reading, fit) in zip(heads, fits, strict=True):
@@ -310,8 +321,44 @@ class _Learns(_Sums):
         if self.solves:
             self.solve_sums(self.pooled(), self.classes)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #dee4be03
-class _LeavesOut(_Learns):
+# %% ../../nbs/6_methods/03_ridge.ipynb #b7a48ae2
+_PRIVATE_WIDTH = 768
+_NOISY = (
+    "Each lesson had differential privacy, at ε = {:g} for a patient. Its counts of "
+    "training cases are of patients, and have noise."
+)
+
+
+class _Private(_Learns):
+    def phases(self) -> list[Sweep]:
+        if self.privacy_budget is None:
+            return super().phases()
+        wanted, names = f"none for {self.target.name}", ",".join(self.text_columns)
+        require(self.target.unit == "image", "epsilon", self.privacy_budget, wanted)
+        require(not names, "text_columns", names, "none under --epsilon")
+        return [Sweep(self.case_rows, self.finish_privately, by_case=True)]
+
+    def case_rows(self, batch: Batch) -> dict[str, Tensor]:
+        features, labels = self.labelled_rows(batch)
+        own = labels[:, self.sites[-1].columns, 0]
+        return {"features": features[:, :-1].cpu(), "labels": own.cpu()}
+
+    def public_rows(self) -> Tensor:
+        steps = self.backbone.preprocessing
+        images = clouds(steps.stack, steps.pixels).to(self.backbone.device)
+        return self.features(images)[:, :-1].cpu()
+
+    def finish_privately(self, rows: dict[str, Tensor]) -> None:
+        assert self.privacy_budget is not None
+        site, budget = self.sites[-1], Budget(self.privacy_budget, rows["patients"])
+        cases, exclusive = (rows["features"], rows["labels"]), self.target.exclusive
+        gram, cross = private_sums(*cases, self.public_rows(), budget, exclusive)
+        sums = dict(zip(map(cross_name, site.names), cross.T, strict=True))
+        self.keep(-1, sums | {gram_name(*site.groups): triangle_of(gram)})
+        self._solve()
+
+# %% ../../nbs/6_methods/03_ridge.ipynb #e436962d
+class _LeavesOut(_Private):
     leaves_out = True
 
     @torch.no_grad()
@@ -338,7 +385,7 @@ class _LeavesOut(_Learns):
             found.append(logits[heads, range(len(heads))])
         return torch.cat(found)
 
-# %% ../../nbs/6_methods/03_ridge.ipynb #3b15849c
+# %% ../../nbs/6_methods/03_ridge.ipynb #49263f5c
 class Ridge(_LeavesOut):
     """A closed-form classifier on frozen features."""
 
@@ -351,6 +398,7 @@ class Ridge(_LeavesOut):
         "discriminant": False,
         "halfway": False,
         "learns_validation": False,
+        "epsilon": None,
     }
 
     def __init__(
@@ -364,11 +412,17 @@ class Ridge(_LeavesOut):
         discriminant: bool = True,  # false: one temperature makes the logits
         halfway: bool = True,  # yes or no weighs double, and a blank lies between
         learns_validation: bool = True,  # false: hold those cases out, to tune on
+        epsilon: float | None = None,  # each patient's privacy budget
     ) -> None:
         super().__init__(backbone)
         require(0 <= balance <= 1, "balance", balance, "0 to 1")
         require(width is None or 0 < width <= 20_000, "width", width, "1 to 20000")
+        require(
+            epsilon is None or 0.01 <= epsilon <= 100, "epsilon", epsilon, "0.01 to 100"
+        )
         require(len(pooling) > 0, "pooling", pooling, "one or more poolings")
+        if epsilon is not None:  # each feature brings noise
+            width = min(width or _PRIVATE_WIDTH, _PRIVATE_WIDTH)
         self.read = blocks_to_read(blocks, len(backbone.widths))
         self.pooling, self.width = tuple(dict.fromkeys(pooling)), width
         self.balance, self.discriminant, self.halfway = balance, discriminant, halfway
@@ -376,7 +430,8 @@ class Ridge(_LeavesOut):
         self.fields = (
             field_features([], self.text_columns).shape[1] if text_columns else 0
         )
-        self.learns_validation = learns_validation
+        self.learns_validation, self.privacy_budget = learns_validation, epsilon
+        self.note = _NOISY.format(epsilon) if epsilon else ""
         self.sites = nn.ModuleList()
         self.rows = self.whole = ImageRows(backbone, self.read, self.pooling, width)
         rows = self.rows.width + self.fields + 1
