@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SWEEP_SAVE_SECONDS', 'Progress', 'Lesson', 'train_epoch', 'prepare', 'sweep', 'within_memory', 'teach']
 
-# %% ../../nbs/7_learning/06_phases.ipynb #fe70bd14
+# %% ../../nbs/7_learning/06_phases.ipynb #1e45a58e
 import copy
 import math
 import time
@@ -24,6 +24,7 @@ from ..base.settings import Settings
 from ..data.batches import Augmentation, Batch, Loader
 from .checkpoint import Checkpoint, Tensors
 from .model import fill, seeded
+from .observations import patient_numbers
 from medcl_nb.learning.processes import (
     draw_apart,
     gather,
@@ -298,6 +299,23 @@ def sweep(lesson: Lesson, phase: Sweep, cost: float) -> None:
         at.total_gmacs += cost * count + count_gmacs(lambda: phase.finish(totals))
     at.gmacs = at.gmacs or cost
 
+# %% ../../nbs/7_learning/06_phases.ipynb #0114683c
+@torch.no_grad()
+def _collect(lesson: Lesson, phase: Sweep, cost: float) -> None:
+    if position()[1] > 1:
+        raise InputError("--epsilon needs one process, without `accelerate launch`.")
+    cases, loader, settings = lesson.train, lesson.loader, lesson.settings
+    parts, backbone = [], lesson.method.eval().backbone
+    with progress(len(cases), lesson.name) as bar:
+        for batch in loader.batches(cases, settings.batch_size):
+            with backbone.running(settings.precision, cache=loader.cache):
+                parts.append(phase.statistics(batch))
+            bar.update(len(batch.rows))
+    rows = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    parts.clear()
+    phase.finish(rows | {"patients": torch.tensor(patient_numbers(cases))})
+    lesson.progress.gmacs, lesson.progress.total_gmacs = cost, cost * len(cases)
+
 # %% ../../nbs/7_learning/06_phases.ipynb #cc1819f5
 @contextmanager
 def within_memory() -> Iterator[None]:
@@ -312,7 +330,7 @@ def within_memory() -> Iterator[None]:
             "Out of memory. Try a lower --batch-size or --pixels."
         ) from error
 
-# %% ../../nbs/7_learning/06_phases.ipynb #bc292a1b
+# %% ../../nbs/7_learning/06_phases.ipynb #315d7d29
 @within_memory()
 def teach(lesson: Lesson) -> dict[str, Any]:
     """Run the method's phases from where the lesson stands, and say how it went."""
@@ -322,7 +340,7 @@ def teach(lesson: Lesson) -> dict[str, Any]:
         if isinstance(phase, Fit):
             _fit(lesson, phase, cost)
         else:
-            sweep(lesson, phase, cost)
+            (_collect if phase.by_case else sweep)(lesson, phase, cost)
         at.phase, at.done, lesson.resumed = at.phase + 1, 0, {}
         lesson.save({})
     lesson.method.requires_grad_(False).eval()
