@@ -165,7 +165,7 @@ def _written(table: pd.DataFrame, out: Path) -> list[str]:
             partial.write_bytes(content)
     return paths
 
-# %% ../../nbs/2_data/23_masks.ipynb #881164fb
+# %% ../../nbs/2_data/23_masks.ipynb #13ac0fc0
 class _Reads(YesNo):
     options = ("mask_column", "structures", "outlined")
     case_columns = ("mask", "legend", "label_digest")
@@ -203,8 +203,8 @@ class _Reads(YesNo):
             options["outlined"] = own["outlined"]
         with suppress(InputError):
             name = readings[-1].get("mask_column", "")
-            for table in [one.table for one in source.listings] or [None]:
-                mask_place(source, table, name)
+            for listed in source.listings or (None,):
+                mask_place(source, listed.table if listed else None, name)
             options["mask_column"] = name
         return options
 

@@ -35,14 +35,14 @@ from ..reading.images import ImageError
 from ..reading.masks import Whole, value_name, value_number
 from ..reading.tables import Table
 
-# %% ../../nbs/2_data/22_outlines.ipynb #193e9c75
+# %% ../../nbs/2_data/22_outlines.ipynb #2c600f98
 def _usual_column(table: Table) -> str:
     usual = [
         word + ending
         for word in ("mask", "segmentation")
         for ending in ("", "s", "path", "file", "name", "id")
     ]
-    return next((str(one) for one in table.cells if name_key(one) in usual), "")
+    return next((one for one in table.cells.columns if name_key(one) in usual), "")
 
 
 def has_only_masks(source: Source) -> bool:
@@ -171,7 +171,7 @@ def _look_at_all(images: Sequence[str], masks: Sequence[Found]) -> Iterator[_See
             bar.update(len(seen))
             yield from seen
 
-# %% ../../nbs/2_data/22_outlines.ipynb #09cd2504
+# %% ../../nbs/2_data/22_outlines.ipynb #c83c14d3
 def _outlined(
     found: Sequence[Legend], options: Mapping[str, Any], notes: list[str]
 ) -> list[str]:
@@ -190,7 +190,9 @@ def _outlined(
     return sorted(names)
 
 
-def _labelled(legend: Legend, outlined: Sequence[str], final: Mapping[str, str]) -> Any:
+def _labelled(
+    legend: Legend, outlined: Sequence[str], final: Mapping[str, str]
+) -> tuple[str, str]:
     """A case's `label` and `legend`. `final` has the names after any label map."""
     marks = {name: name in legend.names.values() for name in outlined}
     names = {value: final[name] for value, name in legend.names.items()}

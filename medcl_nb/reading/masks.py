@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Whole', 'value_name', 'value_number', 'Mask', 'whole_values', 'read_mask', 'mask_png']
 
-# %% ../../nbs/1_reading/06_masks.ipynb #37cbf3da
+# %% ../../nbs/1_reading/06_masks.ipynb #b86b7466
 import gzip
 import io
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 import scipy
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..base.errors import InputError
 from ..base.files import PathLike
@@ -23,7 +23,7 @@ from .images import decoding
 from .memory import held, open_binary
 from .pixels import check_size
 
-# %% ../../nbs/1_reading/06_masks.ipynb #cde943f1
+# %% ../../nbs/1_reading/06_masks.ipynb #ac6c7f0e
 Whole = NDArray[np.integer[Any]]
 _COLOUR = 1 << 24  # a colour's value is this, plus its three bytes
 
@@ -32,7 +32,7 @@ def _packed(colours: NDArray[Any]) -> Whole:
     """The values of `(..., 3)` bytes. A grey one is a plain number."""
     red, green, blue = np.moveaxis(colours.astype(np.int32), -1, 0)
     grey = (red == green) & (green == blue)
-    return np.where(grey, red, _COLOUR | red << 16 | green << 8 | blue)
+    return np.asarray(np.where(grey, red, _COLOUR | red << 16 | green << 8 | blue))
 
 
 def value_name(value: int) -> str:
@@ -152,7 +152,7 @@ def _picture_mask(source: Image.Image) -> Mask:
             return Mask(places, palette)
     return Mask(_colour_values(pixels, source.format in ("JPEG", "MPO")))
 
-# %% ../../nbs/1_reading/06_masks.ipynb #a4014c0d
+# %% ../../nbs/1_reading/06_masks.ipynb #bfc59336
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF")
 
 
@@ -177,7 +177,7 @@ def read_mask(path: PathLike) -> Mask:
                 return _nifti_mask(file.read())
             try:
                 return _picture_mask(Image.open(file, formats=_FORMATS))
-            except Image.UnidentifiedImageError:
+            except UnidentifiedImageError:
                 kinds = "PNG, JPEG, BMP, TIFF, WebP, GIF or NIfTI"
                 raise InputError(f"this is not a whole {kinds} file") from None
 
