@@ -155,7 +155,7 @@ def method_options(method: "type[Method]") -> dict[str, tuple[Any, Any]]:
         )
     return options
 
-# %% ../../nbs/6_methods/02_registry.ipynb #04ac92aa
+# %% ../../nbs/6_methods/02_registry.ipynb #a32c1430
 def _setting(key: str, name: str, known: list[str]) -> str:
     """The setting of the method `name` that a user's `[METHOD.]NAME` means."""
     target, _, setting = key.rpartition(".")
@@ -170,6 +170,8 @@ def _setting(key: str, name: str, known: list[str]) -> str:
             f"{name} has no {setting}. ridge reads clinical fields as numbers, and "
             "powderless through a text encoder."
         )
+    if setting == "epsilon":
+        raise InputError(f"{name} has no differential privacy. ridge has.")
     raise InputError(f"{name} has no setting {setting!r}. {choices(setting, known)}")
 
 
@@ -207,7 +209,7 @@ def make_recipe(
     _require_target(name, found, settings)
     return Recipe(name, found, profile, settings, typed, frozenset(given))
 
-# %% ../../nbs/6_methods/02_registry.ipynb #84252551
+# %% ../../nbs/6_methods/02_registry.ipynb #e0309abf
 class EncoderOptions(TypedDict, total=False):
     """Where the frozen weights are."""
 
@@ -228,6 +230,9 @@ class RunOptions(EncoderOptions, total=False):
     seed: Annotated[int, Help("the seed of the training", "N")]
     text_columns: Annotated[
         str | Sequence[str], Help("the clinical columns that the model reads", "A,B")
+    ]
+    epsilon: Annotated[
+        float, Help("ridge: differential privacy, with this budget for a patient", "E")
     ]
     grades: Annotated[
         str | Sequence[str | int],
