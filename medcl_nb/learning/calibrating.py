@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Risk', 'Names', 'question_of', 'require_patients', 'calibrate_site']
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #c47822ef
+# %% ../../nbs/7_learning/13_calibrating.ipynb #5726094e
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +37,7 @@ from medcl_nb.learning.model import (
 )
 from .probabilities import answers
 from .stage import lesson_cases
+from .withholding import require_own_copy
 from ..scoring.decisions import Per, Question, asked_of, screening_scores
 from ..trust.operating_point import check_sensitivity, fit_operating_point
 from ..trust.referral import Rule, check_risk, fit_rules
@@ -105,7 +106,7 @@ def _risks(classes: Sequence[str], risk: Risk) -> tuple[float, ...]:
     rest = 0.1 if named or isinstance(risk, Mapping) else risk
     return tuple(_share(named.get(name, rest), check_risk) for name in classes)
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #5b98f249
+# %% ../../nbs/7_learning/13_calibrating.ipynb #72325c19
 def _untaught(model: Model, site: Site, cases: pd.DataFrame) -> pd.DataFrame:
     """`cases` without the patients of whom the model has learned a picture."""
     taught, patients = learned_at(model, cases), patient_numbers(cases)
@@ -136,7 +137,7 @@ def _unseen(model: Model, site: Site) -> tuple[str, pd.DataFrame]:
             "labels, so these test cases may be its training images. Open the site as "
             "it was learned, or calibrate on new patients."
         )
-    if not same:
+    if not same and named[0].digest:  # a private model keeps none
         log.warning(
             f"{site.name} has changed since the model learned it. Using its test "
             "split. If all these patients are new, give them another --name to use "
@@ -310,7 +311,7 @@ def _of_findings(model: Model, name: str, asked: _Asked) -> _Fit:
 
     return fit
 
-# %% ../../nbs/7_learning/13_calibrating.ipynb #e84c4cca
+# %% ../../nbs/7_learning/13_calibrating.ipynb #01ce5879
 def calibrate_site(
     model: Model,
     loader: Loader,
@@ -323,6 +324,7 @@ def calibrate_site(
     """`model` with a calibration for a checked site, in place of any earlier one."""
     target = model.method.target
     target.require("calibrate")
+    require_own_copy(model)
     name, cases = _unseen(model, site)
     asking = {one.site: one for one in model.calibrations if one.question}
     old = asking.get(name) or asking.get(next(reversed(asking), ""))

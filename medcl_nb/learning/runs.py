@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_sites', 'evaluate_sites']
 
-# %% ../../nbs/7_learning/16_runs.ipynb #c33e36be
+# %% ../../nbs/7_learning/16_runs.ipynb #896fdb5e
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -32,6 +32,7 @@ from medcl_nb.learning.model import (
     place,
     same_sites,
     split_digest,
+    split_of,
 )
 from medcl_nb.learning.prediction import (
     groups_of,
@@ -77,7 +78,7 @@ def _hand_over(start: Model, sites: Sequence[Site], out: Path, cache: Cache) -> 
         if (error := Path(folder, "error.txt")).exists():
             raise InputError(error.read_text("utf-8"))
 
-# %% ../../nbs/7_learning/16_runs.ipynb #57a0c228
+# %% ../../nbs/7_learning/16_runs.ipynb #d8ab8386
 def _resumed(
     start: Model, sites: Sequence[Site], out: Path, files: Sequence[Path]
 ) -> Model:
@@ -88,8 +89,11 @@ def _resumed(
     model = load_model(out / "model", start.recipe.method, places)
     done = len(model.sites)
     log.info(f"Resuming {out} after {done} of {len(sites)} sites.")
-    learned = [site.split_digest for site in model.sites]
-    expected = [split_digest(site.cases) for site in sites[:done]]
+    learned = [site.split_digest or site.name for site in model.sites]
+    private = model.method.privacy_budget is not None
+    expected = [
+        one.name if private else split_digest(one.cases) for one in sites[:done]
+    ]
     if learned != expected or not all(file.exists() for file in files[: done - 1]):
         raise InputError(
             f"{out} was changed after the run wrote it. Choose another --out."
@@ -227,7 +231,7 @@ def evaluate_sites(
         model, sites, [rows for rows, _ in found], "evaluation", notes, groups, more
     )
 
-# %% ../../nbs/7_learning/16_runs.ipynb #e54554c7
+# %% ../../nbs/7_learning/16_runs.ipynb #29748378
 def _as_learned(model: Model, site: Site, sites: Sequence[Site]) -> Site:
     """`site` under the name of its own head, if it was learned under another."""
     names, digest = {other.name for other in sites}, pictures_digest(site.cases)
@@ -254,7 +258,11 @@ def _doubts(model: Model, site: Site, everything: bool) -> Iterator[str]:
         if barred or head.name != site.name:
             wrong = f" Cases of {barred} count as wrong." if barred else ""
             yield f"{site.name}: {head_notice(model, site.name)}{wrong}"
-    same = {old.name: False for old in model.sites if old.name == site.name}
+    same = {  # a private model keeps no digest, and can only compare the rule
+        old.name: not old.digest and split_of(site) == (old.split_seed, old.test_share)
+        for old in model.sites
+        if old.name == site.name
+    }
     same |= same_sites(model, model.cases(site))
     unlisted = [same[name] for name in same if name not in model.ledgers]
     taught = learned_at(model, tested_cases(model, site, everything))
