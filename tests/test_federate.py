@@ -247,6 +247,23 @@ def test_a_finding_that_few_centres_label_is_pooled_but_not_securely(
     assert "masked" not in (tmp_path / "secure/centre-2/sent.log").read_text("utf-8")
 
 
+def test_a_private_federation_spends_once_however_often_it_is_stopped(
+    medcl, sites, tiny, tmp_path, monkeypatch
+):
+    out, words = tmp_path / "out", [one for site in sites for one in ("--centre", site)]
+    words += ["--epsilon", 8, "--secure", "--test-share", 0.3, *tiny, "--out", out]
+    with monkeypatch.context() as patch:
+        patch.setattr(Coordinator, "_save", Mock(side_effect=KeyboardInterrupt))
+        assert medcl("federate", *words, status=130).err.count("spent ε = 8") == 3
+    assert "spent" not in medcl("federate", *words).err
+    marks = re.findall(r'"mark": "\w+"', (out / "centre-1/sent.log").read_text("utf-8"))
+    assert len(marks) == 2 and marks[0] == marks[1]  # the same numbers, masked twice
+    model = Learner.load(out / "centre-1").model
+    assert [(site.epsilon, site.digest) for site in model.sites] == [(8, "")]
+    assert not (model.feature_profiles or model.ledgers)
+    assert [one.images for one in model.history] == [model.sites[0].images]
+
+
 def test_a_text_backbone_without_text_is_not_ignored_silently(
     medcl, sites, tiny, text_backbone, tmp_path
 ):

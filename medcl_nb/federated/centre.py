@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Centre']
 
-# %% ../../nbs/8_federated/32_centre.ipynb #a8805c0d
+# %% ../../nbs/8_federated/32_centre.ipynb #a8a33b19
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from ..learning.withholding import released
 
 from ..base.cache import Cache
 from ..base.errors import InputError, log
@@ -136,12 +137,15 @@ def _profiled(model: Model, sites: Sequence[Site], cache: Cache | None) -> Model
         model = noted(model, site, train, valid)
     return model
 
-# %% ../../nbs/8_federated/32_centre.ipynb #ddbec242
+# %% ../../nbs/8_federated/32_centre.ipynb #8c8c7191
 def _succeeding(old: Manifest, model: Model) -> Model:
     then, history = {site.name: site for site in old.sites}, list(old.history)
     for site in model.sites:
         before = then.pop(site.name, None)
-        if before is None or before.split_digest != site.split_digest:
+        if before is None or any(
+            getattr(before, name) != getattr(site, name)
+            for name in ("split_digest", "epsilon")  # a private site has no digest
+        ):
             action: Action = "replaced" if before else "learned"
             history.append(Change(action, site.name, site.images))
     history += [Change("forgotten", name, gone.images) for name, gone in then.items()]
@@ -230,7 +234,7 @@ class _Keeping:
         places = {name: values[name] for name in ENCODERS if name in values}
         return load_model(self.folder, self.start.recipe.method, places)
 
-# %% ../../nbs/8_federated/32_centre.ipynb #07f38b33
+# %% ../../nbs/8_federated/32_centre.ipynb #9dfee497
 def _private(model: Model) -> Tensors:
     state, private = learned_state(model.method), model.method.private
     return {name: state[name] for name in state if name.split(".")[0] in private}
@@ -249,7 +253,12 @@ class _Saving(_Keeping):
         return self._built(records, _private(self.model()) if closed else state or {})
 
     def _save(
-        self, model: Model, round: int, answer: bytes = b"", offer: str = ""
+        self,
+        model: Model,
+        round: int,
+        shares: int,
+        answer: bytes = b"",
+        offer: str = "",
     ) -> None:
         tasks, closed = len(model.sites), round == CLOSING
         facts = {
@@ -258,6 +267,7 @@ class _Saving(_Keeping):
             "fields": self._fields[tasks],
             "data": self._data[:tasks],
             "offer": offer,
+            "shares": shares,  # how many earlier ones it has replaced
         }
         outbox = {"message": torch.from_numpy(np.frombuffer(answer, np.uint8).copy())}
         state = {} if closed else learned_state(model.method)
@@ -315,7 +325,7 @@ class _Working(_Saving):
         counts = dict(sorted(model.sites[task].counts.items()))
         return pack({"counts": counts} | header, tensors)
 
-# %% ../../nbs/8_federated/32_centre.ipynb #d44baf6f
+# %% ../../nbs/8_federated/32_centre.ipynb #fbecf78b
 class _Answering(_Working):
     def answer(self, offer: bytes) -> bytes:
         """The answer to an offer. The closing one writes the model folder."""
@@ -346,18 +356,19 @@ class _Answering(_Working):
             )
         task, round = turns[turns.index(due)]
         model = self._restored(facts, saved.get("method"))
+        shares = facts.get("shares", 0)
         if round == CLOSING:
             self._close(model, tensors)
         elif not (again := round == 0 and task < len(done)):
-            model = self._learned(model, task, round, tensors, digest)
+            model = released(self._learned(model, task, round, tensors, digest), shares)
         content = self._message(model, task, round)
         if not again or last[1] == CLOSING:  # then it waits for a new model
             kept = round == CLOSING or not self.method.repeatable
-            self._save(model, round, content if kept else b"", digest)
+            self._save(model, round, shares, content if kept else b"", digest)
         unfinished(self.folder).unlink(missing_ok=True)
         return content, again
 
-# %% ../../nbs/8_federated/32_centre.ipynb #71f6447c
+# %% ../../nbs/8_federated/32_centre.ipynb #3f812f85
 class _Replacing(_Answering):
     def replace_sites(self, merged: bool) -> None:
         """Make `sites` this centre's whole share, unless another is still `merged`."""
@@ -373,21 +384,22 @@ class _Replacing(_Answering):
                 "again with --update and this centre's name. Nothing was changed."
             )
         old, model = self._restored(facts, saved.get("method")), self._built([], {})
+        shares = facts.get("shares", 0) + 1
         for task, site in enumerate(self.sites):
             if self._data[task] in data:
                 model = _begin_task(model, site, len(self.sites))
                 model = _recalled(model, old, data.index(self._data[task]))
             else:
-                model = self._learned(model, task, 0, {}, "")
+                model = released(self._learned(model, task, 0, {}, ""), shares)
         self._purge(self.model() if has_closed(self.folder) else old)
-        self._save(model, 0)
+        self._save(model, 0, shares)
 
     def _purge(self, old: Model) -> None:
         cases = pd.concat(map(self.start.cases, self.sites))
         for site in old.sites:
             purge(self.cache, old, site.name, Ledger.empty().adding(cases, cases))
 
-# %% ../../nbs/8_federated/32_centre.ipynb #7047d8af
+# %% ../../nbs/8_federated/32_centre.ipynb #4cece295
 class Centre(_Replacing):
     """One side of a federation: admitted `sites` in order, and a model folder."""
 
@@ -402,7 +414,8 @@ class Centre(_Replacing):
         `counted` has the class counts of each task that it has from this centre.
         """
         begun = len(begun_sites(self.folder))
-        if begun < len(counted) and not self.method.repeatable:
+        same = self.method.repeatable and self.method.privacy_budget is None
+        if begun < len(counted) and not same:
             raise InputError(
                 f"{self.folder} lacks work that this centre has already sent. {RESTORE}"
             )

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['FederatedRidge']
 
-# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #dfa1b59c
+# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #75f2f9bd
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...base.settings import require
 from ...data.batches import Batch
-from ...data.fields import Fields, field_features
 from ...data.labels import class_key
 from ..contract import CLOSING, Federated, Hub, Shapes, Tensors, Update
 from ...methods.contract import Method
@@ -29,17 +28,10 @@ from medcl_nb.models.sums import (
     triangle_of,
 )
 
-# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #b249d80f
+# %% ../../../nbs/8_federated/methods/12_ridge.ipynb #e520b990
 class _AtCentre(Federated, Ridge):
     family, repeatable, solves = "", True, False
     inherit, leaves_out = Method.inherit, False  # a centre lacks the others' sums
-
-    def features(self, images: Tensor, fields: Sequence[Fields] = ()) -> Tensor:
-        if self.use_images:
-            return super().features(images, fields)
-        numbers = field_features(fields or [{}] * len(images), self.text_columns)
-        padded = nn.functional.pad(torch.from_numpy(numbers), (0, 1), value=1)
-        return padded.to(images.device)
 
     def logits(self, batch: Batch) -> Tensor:
         logits = Ridge.logits(self, batch)

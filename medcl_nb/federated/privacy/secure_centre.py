@@ -102,7 +102,7 @@ class _Peers:
             log.warning(f"{name!r:.80} has the key {key}, which --trust would check.")
         self.keys[name] = key
 
-# %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #fadef6ab
+# %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #e00f6559
 class _Summing(Centre):
     def updates(self, header: Mapping[str, Any], offer: Tensors) -> list[bytes]:
         """What a plain centre would send for this round."""
@@ -118,7 +118,7 @@ class _Summing(Centre):
         return sum((row.numpy() for row in rows), np.zeros(1))
 
     def catch_up(self, counted: Sequence[Mapping[str, int]]) -> None:
-        if not self.method.repeatable:
+        if not self.method.repeatable or self.method.privacy_budget is not None:
             return super().catch_up(counted)
         if counted and not begun_sites(self.folder):
             log.warning(
