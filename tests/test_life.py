@@ -15,6 +15,7 @@ from medcl_nb import InputError, Learner, Site
 from medcl_nb.data import phantoms
 from medcl_nb.data.check import checked
 from medcl_nb.learning.manifest import manifest_of
+from medcl_nb.models.noise import spent
 from medcl_nb.models.sums import square_of
 
 
@@ -197,3 +198,49 @@ def test_a_withdrawn_patient_leaves_no_trace(root, backbone, medcl, tmp_path):
         shutil.move(f"{path}.gone", path)
     assert learner.calibrate(site, where=others[1]).left_out
     assert learner.model.feature_profiles and learner.model.field_profiles
+
+def test_a_private_model_keeps_nothing_exact(root, backbone, medcl, tmp_path):
+    north, south = (root / f"synthetic-{one}" for one in ("clear", "soft"))
+    model, twin, copy = (tmp_path / name for name in ("model", "twin", "copy"))
+    flags = ["--backbone", backbone, "--pixels", 32, "--epsilon", 4, "--seed", 1]
+    for folder in model, twin:
+        medcl("learn", folder, north, *flags)
+    weights = [Learner.load(folder).method.weights for folder in (model, twin)]
+    assert not (weights[0] == weights[1]).any()  # the seed does not reach the noise
+
+    medcl("learn", model, south)
+    medcl("learn", model, north, "--replace")
+    saved = json.loads((model / "model.json").read_text("utf-8"))
+    assert [site["epsilon"] for site in saved["sites"]] == [spent(4, 2), 4]
+    assert not (saved["looks"] or saved["ledgers"] or saved["field_profiles"])
+    for number, site in enumerate(saved["sites"]):
+        noisy = Learner.load(model).model.sums(number)
+        assert site["counts"]["benign"] == noisy["class benign"][-1].round()
+        assert site["training"]["images"] == noisy["gram"][-1].round()
+        assert not (site["digest"] or site["training"]["seconds"])
+    assert saved["history"][-1]["images"] == sum(saved["sites"][0]["counts"].values())
+
+    for words, cause in [
+        (["calibrate", model, north], "calibrate that"),
+        (["learn", model, north, "--again"], "under --epsilon"),
+        (["forget", model, north.name, "--cases", north], "knows no single case"),
+        (["learn", copy, north, *flags, "--limit", 9], "under --epsilon"),
+        (["learn", copy, north, *flags, "--method", "l2p"], "no differential privacy"),
+    ]:
+        assert cause in medcl(*words, status=2).err
+    medcl("export", model, copy)
+    assert "Keep this copy" in medcl("calibrate", copy, root / "synthetic-grainy").err
+    medcl("export", copy, tmp_path / "sent")
+    assert not Learner.load(tmp_path / "sent").calibrations
+    assert not list(tmp_path.glob("sent/looks-*"))
+
+
+def test_a_private_run_resumes_without_new_noise(root, new, tmp_path):
+    table = with_findings(table_of(root / "synthetic-clear"))
+    options = {"findings": "dark,wide", "test_share": 0.3}
+    first, again = new(epsilon=8), new(epsilon=8)
+    for learner in first, again:
+        learner.run([table], tmp_path, **options)
+    assert torch.equal(first.method.weights, again.method.weights)
+    assert first.model.sites[0].groups == (("dark", "wide"),)
+    assert not any("flatter" in note for note in again.evaluate(table).info["notes"])

@@ -26,8 +26,8 @@ def _shares(labels: Tensor, budget: Budget, exclusive: bool) -> tuple[float, Ten
     known = (count - unknown).clamp(min=2)
     return float(count), torch.minimum(present, known - 1) / known
 
-# %% ../../nbs/4_models/16_private_sums.ipynb #42316810
-def clouds(stack: Sequence[int], pixels: int, count: int = 16) -> Tensor:
+# %% ../../nbs/4_models/16_private_sums.ipynb #b2595503
+def clouds(stack: Sequence[int], pixels: int, count: int = 32) -> Tensor:
     """Normalised images `(count, *stack, 3, pixels, pixels)`, always the same."""
     random = torch.Generator().manual_seed(0)
     slope, contrast = torch.rand(2, count, 1, 1, 1, generator=random)
@@ -41,14 +41,11 @@ def clouds(stack: Sequence[int], pixels: int, count: int = 16) -> Tensor:
     images = 2 * (images + 0.4 * torch.randn(count, 3, 1, 1, generator=random)).tanh()
     return images.expand(*stack, *images.shape).movedim(len(stack), 0).contiguous()
 
-# %% ../../nbs/4_models/16_private_sums.ipynb #25d2fdd3
-def _centre(
-    features: Tensor, public: Tensor, count: float, budget: Budget
-) -> tuple[Tensor, float]:
-    """The mean of the features, and the usual distance from it."""
-    mean = public.mean(0)
-    radius = float((public - mean).norm(dim=1).mean()) * 1.5
-    for share in 0.08, 0.12, 0:
+# %% ../../nbs/4_models/16_private_sums.ipynb #244fec4e
+def _centre(features: Tensor, count: float, budget: Budget) -> tuple[Tensor, float]:
+    """The mean of standardised features, and the usual distance from it."""
+    mean, radius = torch.zeros_like(features[0]), 1.5 * features.shape[1] ** 0.5
+    for share in 0.07, 0.11, 0:
         ratios = ((features - mean).norm(dim=1, keepdim=True) / radius).log()
         error = budget.total(ratios.clamp(-1, 1), 1, 0.01) / count
         radius *= float(error.clamp(-1, 1).exp())
@@ -58,31 +55,33 @@ def _centre(
             mean = mean + move * (1 - noise / move.square().sum()).clamp(min=0)
     return mean, radius
 
-# %% ../../nbs/4_models/16_private_sums.ipynb #ad4c6696
-_STEPS = 30
+# %% ../../nbs/4_models/16_private_sums.ipynb #3cbfc703
+_STEPS = 50
 
 
 def _descend(
     rows: Tensor, labels: Tensor, count: float, bound: float, budget: Budget
 ) -> Tensor:
-    penalty = 2.5 * budget.noise(1, 1)
+    penalty = 3 * budget.noise(1, 1)
     weights = rows.new_zeros(rows.shape[1], labels.shape[1])
     speed, path = torch.zeros_like(weights), []
     for _ in range(_STEPS):
         errors = (labels - rows @ weights).nan_to_num()
-        slope = budget.products(rows, errors, bound, 0.73 / _STEPS) - penalty * weights
-        speed = 0.8 * speed + slope / (0.4 * count + penalty)
+        slope = budget.products(rows, errors, bound, 0.75 / _STEPS) - penalty * weights
+        speed = 0.85 * speed + slope / (0.1 * count + penalty)
         weights = weights + speed
         path.append(weights)
-    return torch.stack(path[_STEPS // 3 :]).mean(0)
+    return torch.stack(path[_STEPS // 5 :]).mean(0)
 
-# %% ../../nbs/4_models/16_private_sums.ipynb #e9dd5f79
+# %% ../../nbs/4_models/16_private_sums.ipynb #45c4728e
 def private_sums(
     features: Tensor, labels: Tensor, public: Tensor, budget: Budget, exclusive: bool
 ) -> tuple[Tensor, Tensor]:
     """G and B, with the constant 1 as their last feature. `public` has no patient."""
     count, shares = _shares(labels, budget, exclusive)
-    mean, radius = _centre(features, public, count, budget)
+    scale = (public.var(0) + public.var(0).mean() / 8).sqrt()
+    features = (features - public.mean(0)) / scale
+    mean, radius = _centre(features, count, budget)
     rows, spread = (features - mean) / radius, float(shares @ (1 - shares)) ** 0.5
     spread = max(spread, 0.1)  # a site may have one class
     weights = _descend(rows, labels - shares, count, 0.3 * spread, budget)
@@ -91,14 +90,14 @@ def private_sums(
     mean = mean + radius * offsets @ torch.linalg.pinv(weights)  # where scores are 0
     if exclusive:  # the scores add up to 1, so their total is pure noise
         weights = weights - weights.mean(1, keepdim=True)
-    centre, scatter = nn.functional.pad(mean, (0, 1), value=1), 0.05 * radius**2
+    centre = nn.functional.pad(public.mean(0) + mean * scale, (0, 1), value=1)
     gram, cross = centre.outer(centre), centre.outer(shares)
-    gram.diagonal()[:-1] += scatter
-    cross[:-1] += scatter * weights / radius
+    gram.diagonal()[:-1] += 0.1 * (radius * scale) ** 2
+    cross[:-1] += 0.1 * radius * scale[:, None] * weights
     return count * gram, count * cross
 
-# %% ../../nbs/4_models/16_private_sums.ipynb #09bf5e0d
-_GAIN = 2
+# %% ../../nbs/4_models/16_private_sums.ipynb #367f20ca
+_GAIN = 1.75
 
 
 def private_weights(
@@ -109,9 +108,9 @@ def private_weights(
     scores: Tensor = torch.linalg.solve(gram, cross)
     scores[-1] -= shares
     if coding is None:
-        weights, prior = scores / (shares * (1 - shares)), shares.logit()
+        weights, prior = 2 * scores / (shares * (1 - shares)).sqrt(), shares.logit()
     else:
-        variances = coding.T @ (shares[:, None] * coding)
+        variances = coding.T @ coding / len(coding)
         weights = scores @ coding @ torch.linalg.solve(variances, coding.T)
         prior = shares.log()
     weights *= _GAIN
