@@ -14,6 +14,7 @@ from medcl_nb.data.phantoms import write_phantom_masks, write_phantom_sites
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
+    "privacy": {"epsilons": "8", "repeats": 1},
     "masks": {"folds": 2, "rates": "0.01"},
     "service": {"forms": "onnx", "width": 16, "images": 2, "repeats": 1}
     | {"requests": 10, "clients": 2},
@@ -30,6 +31,7 @@ FEW = {
     "referral": {"folds": 2, "splits": 3, "risks": "0.2", "maps": 1},
 }
 WRITES = {
+    "privacy": {"curve.csv": 2, "membership.csv": 4},
     "masks": {"scores.csv": 21, "stages.csv": 4, "referral.csv": 6},
     "service": {"service-latency.csv": 1, "service-load.csv": 1},
     "scaling": {"scaling.csv": 2},
