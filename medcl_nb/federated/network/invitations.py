@@ -101,7 +101,7 @@ def _certificate(host: str) -> tuple[str, str]:
     )
     return signed.public_bytes(serialization.Encoding.PEM).decode(), private
 
-# %% ../../../nbs/8_federated/network/40_invitations.ipynb #102fcbe6
+# %% ../../../nbs/8_federated/network/40_invitations.ipynb #801fb3d5
 @dataclass(frozen=True)
 class Roster:
     """Who may join a federation, and where."""
@@ -125,7 +125,7 @@ def tls_file(folder: Path) -> Path:
     """Where a federation keeps its certificate and key."""
     return folder / "private" / "tls.pem"
 
-
+# %% ../../../nbs/8_federated/network/40_invitations.ipynb #b3b4c039
 def read_roster(folder: Path) -> Roster:
     """The roster of the federation in `folder`."""
     if not (path := folder / "federation.json").is_file():

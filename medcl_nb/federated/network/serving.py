@@ -80,13 +80,13 @@ class _Attendance:
             if not self.coordinator.standings[name].finished
         ]
 
-# %% ../../../nbs/8_federated/network/43_serving.ipynb #1c4954ee
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #b3418f42
 _OTHER_KEY = (
     "another key has used this invitation. Give the model folder with which this "
     "centre began, or ask the coordinator for `medcl invite --renew`"
 )
 
-
+# %% ../../../nbs/8_federated/network/43_serving.ipynb #b8675dc0
 class _Listening(_Attendance):
     def _plan(self, name: str) -> bytes:
         tasks = [task for task in self.coordinator.hub.tasks if task.centre == name]
