@@ -6,8 +6,10 @@ import os
 import re
 import shutil
 import socket
+import sqlite3
 import sys
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +20,7 @@ from conftest import PRELOADED, edit_labels
 from safetensors.torch import load_file
 from test_format_1 import FIXTURE, NORTH, SOUTH, WEST, assert_answers
 
-from medcl_nb import Learner, federate, invite
+from medcl_nb import Learner, Site, federate, invite
 from medcl_nb.apps.cli import main
 from medcl_nb.data.phantoms import write_phantom_cases
 from medcl_nb.federated.messages import pack, unpack
@@ -305,6 +307,11 @@ def test_three_centres_federate_securely_with_one_killed_midway(
     assert "expose A" in medcl("serve", "hub", "--update", "A", status=2).err
 
 
+def cached_pictures():
+    with closing(sqlite3.connect("cache/medcl-cache.sqlite")) as store:
+        return set(store.execute("SELECT picture FROM owners"))
+
+
 def test_one_centre_takes_out_a_patient_and_another_leaves(
     start, join, medcl, address, tasks, tiny, backbone
 ):
@@ -319,9 +326,11 @@ def test_one_centre_takes_out_a_patient_and_another_leaves(
         running.ends()
     medcl("calibrate", "B", *sites["B"], "--risk", "0.5")
     before = {path.name for path in Path().glob("A/**/*-*.safetensors")}
-    cache = sum(path.stat().st_size for path in Path("cache").rglob("*.*"))
+    pictures = cached_pictures()
 
-    edit_labels(own, lambda rows: rows[rows["patient"] != rows["patient"][0]])
+    cases = Site.open(own).cases.query("split == 'train'")
+    gone = cases[cases["patient"] == cases["patient"].iloc[0]]
+    edit_labels(own, lambda rows: rows[~rows["image"].isin(gone["image"])])
     hub = start("serve", "hub", "--update", "A", "--forget", "C")
     hub.says("Serving")
     a, b = join("A", [own], "--replace", *cached), join("B", sites["B"])
@@ -330,6 +339,6 @@ def test_one_centre_takes_out_a_patient_and_another_leaves(
     assert_pooled("AB", [own, *sites["B"]], backbone)
     assert len(list(Path("hub/private/updates").iterdir())) == 2
     assert before.isdisjoint(path.name for path in Path("A").rglob("*"))
-    assert cache > sum(path.stat().st_size for path in Path("cache").rglob("*.*"))
+    assert len(pictures - cached_pictures()) == len(gone)
     history = Learner.load("A").model.history
     assert [change.action for change in history] == ["learned", "replaced"]
