@@ -244,3 +244,9 @@ def test_a_private_run_resumes_without_new_noise(root, new, tmp_path):
     assert torch.equal(first.method.weights, again.method.weights)
     assert first.model.sites[0].groups == (("dark", "wide"),)
     assert not any("flatter" in note for note in again.evaluate(table).info["notes"])
+
+def test_a_withdrawal_in_bf16_warns(root, new, caplog):
+    table = table_of(root / "synthetic-clear")[:8].assign(split="train")
+    table.loc[6:, "split"] = "test"
+    new(precision="bf16").learn(table, name="north").forget("north", cases=table[:2])
+    assert "a faint trace" in caplog.text

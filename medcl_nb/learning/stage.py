@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lesson_cases', 'noted', 'learn_site']
 
-# %% ../../nbs/7_learning/10_stage.ipynb #27e416ec
+# %% ../../nbs/7_learning/10_stage.ipynb #234bce60
 import copy
 import itertools
 import secrets
@@ -39,6 +39,7 @@ from .phases import Lesson, teach
 from .processes import gather, position
 from .withholding import released
 from ..methods.contract import KEEPS_IMAGES, Fit
+from ..models.encoder import uses_bf16
 
 # %% ../../nbs/7_learning/10_stage.ipynb #51235ddc
 def _record(
@@ -116,7 +117,7 @@ def noted(model: Model, site: Site, train: pd.DataFrame, valid: pd.DataFrame) ->
         model, ledgers={**model.ledgers, record.name: ledger}, history=history
     )
 
-# %% ../../nbs/7_learning/10_stage.ipynb #9248a2f8
+# %% ../../nbs/7_learning/10_stage.ipynb #6311cc27
 def learn_site(
     model: Model,
     site: Site,
@@ -166,6 +167,7 @@ def learn_site(
         training = gather(teach(lesson))[0] | {
             "images": len(met),
             "processes": position()[1],
+            "bf16": uses_bf16(settings.precision, loader.device),
         }
 
         # 4. Note what the site was like, and keep what a rollback needs.

@@ -116,7 +116,7 @@ def with_version(
         history=(*model.history, replace(new.history[-1], action="replaced")),
     )
 
-# %% ../../nbs/7_learning/19_updating.ipynb #238272b8
+# %% ../../nbs/7_learning/19_updating.ipynb #fbd8e596
 def _with_sums(model: Model, name: str, part: Model, sign: int) -> Model:
     """`model` once the one site of `part` has joined the site `name`, or left it."""
     number, method = _number_of(model, name), model.method
@@ -134,6 +134,12 @@ def _with_sums(model: Model, name: str, part: Model, sign: int) -> Model:
     counts = {one: counts[one] for one in sorted(sum(groups, ()) or kept)}
     costs = {key: new.training[key] for key in ("seconds", "total_gmacs")}
     training = old.training | {key: old.training[key] + costs[key] for key in costs}
+    training["bf16"] = old.training.get("bf16") or new.training["bf16"]
+    if sign < 0 and training["bf16"]:
+        log.warning(
+            f"{name} was read in bf16, so a faint trace of these cases may stay in its "
+            "sums. Learning it again with --replace leaves none."
+        )
     training["images"] = old.images + sign * new.images
     record = replace(old, counts=counts, groups=groups, training=training)
     return _refitted(model, record, sums)
