@@ -83,7 +83,7 @@ def _recipes(
         )
     return recipes
 
-# %% ../../nbs/7_learning/24_compare.ipynb #02b7b431
+# %% ../../nbs/7_learning/24_compare.ipynb #5477f2f8
 @dataclass(frozen=True)
 class Trial:
     """One planned run: its place in the comparison, and the work that scores it."""
@@ -113,8 +113,8 @@ def run_all(plan: Sequence[Trial], out: PathLike, ranked: bool = False) -> Compa
         raise InputError(f"Every run failed. The first: {failures[0]['error']}")
     comparison = Comparison(runs, failures)
     if ranked:
-        accuracy = comparison.table.set_index("method")["faa"]
-        runs.sort(key=lambda run: -accuracy[run.method])
+        scores = comparison.table.set_index("method")[runs[0].results.leading.key]
+        runs.sort(key=lambda run: -scores[run.method])
         comparison = Comparison(runs, failures)
     on_first(comparison.save, out)
     return comparison
@@ -234,7 +234,7 @@ def _left_out_plan(
         plan.append(Trial(arm, "left-out", recipe.settings.seed, work))
     return plan
 
-# %% ../../nbs/7_learning/24_compare.ipynb #9b4e8d5c
+# %% ../../nbs/7_learning/24_compare.ipynb #748beaee
 @spelled_out
 @together()
 def compare(
@@ -274,7 +274,8 @@ def compare(
     opened = checked(open_sites(sites, **for_sites))
     job = {"the command": "compare", "--folds": folds} | sites_job(opened)
     with claimed(Path(out), job), open_cache(cache, shared=True) as shared:
-        if ranked and names == {"ridge"} and repeats == (1, 1, None):
+        one_pass = names == {"ridge"} and opened[0].target.exclusive
+        if ranked and one_pass and repeats == (1, 1, None):
             plan = _left_out_plan(arms, opened, out, shared, new_classes)
         else:
             runner = _Runner(shared, new_classes, tuner)
