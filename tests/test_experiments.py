@@ -43,7 +43,7 @@ WRITES = {
     "powderless": {"counts.csv": 4, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
     "screening": {"joins.csv": 6, "screening.csv": 2, "abstentions.csv": 6}
     | {"promises.csv": 12},
-    "encoders": {"choices.csv": 21},
+    "encoders": {"choices.csv": 23, "ceiling.csv": 2},
     "prompts": {"spread.csv": 6, "similarity.csv": 4}
     | {"forgetting.csv": 10, "gradients.csv": 2},
 }
