@@ -31,7 +31,7 @@ from ..trust.unusual_fields import fit_field_profile
 # %% ../../nbs/7_learning/07_feature_profiles.ipynb #e5e28502
 _all_ = ["patient_numbers", "poor_images"]
 
-# %% ../../nbs/7_learning/07_feature_profiles.ipynb #072b3db7
+# %% ../../nbs/7_learning/07_feature_profiles.ipynb #cf59f863
 class Appearances(Observations):
     """How cases look to `method`. Without `features`, only blanks are noted."""
 
@@ -43,12 +43,12 @@ class Appearances(Observations):
     def add(self, batch: Batch) -> None:
         has = slice(None) if batch.pictured is None else batch.pictured
         rows, steps = batch.rows[has].cpu().numpy(), self._method.backbone.preprocessing
-        pixels = batch.images[has].movedim(-3, -1).cpu().numpy()
-        mean, std = np.array([steps.mean, steps.std], np.float32)
+        mean, std = batch.images.new_tensor([steps.mean, steps.std])[..., None, None]
+        levels = torch.addcmul(mean / steps.scale, batch.images[has], std / steps.scale)
         features = self.features[rows]
         if features.size:
             features = self._method.appearance(batch.images)[has].cpu().numpy()
-        self.note(rows, ((pixels * std + mean) / steps.scale).round(), features)
+        self.note(rows, levels.round_().movedim(-3, -1).cpu().numpy(), features)
 
 # %% ../../nbs/7_learning/07_feature_profiles.ipynb #3fa1e3ba
 def small_cache() -> AbstractContextManager[Cache]:
