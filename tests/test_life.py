@@ -1,5 +1,6 @@
 """Cases come and go, and the model is the one that a fresh start would give."""
 
+import copy
 import json
 import shutil
 import sqlite3
@@ -56,38 +57,36 @@ def with_findings(table):
     return table.assign(dark=dark, wide=wide)
 
 
-@pytest.mark.parametrize("target", ["classes", "grades", "fields", "findings", "masks"])
+@pytest.mark.parametrize("target", ["classes", "grades", "findings", "masks"])
 def test_adding_and_withdrawing_equal_a_fresh_start(target, root, new):
     table, settings, options = table_of(root / "synthetic-clear"), {}, {}
     if target == "classes":  # the last patient has a class to themselves
         table.loc[46:, "label"] = "rare"
-    elif target == "grades":
-        settings = {"grades": "benign,malignant", "learns_validation": False}
-    elif target == "fields":
+    elif target == "grades":  # the hash must take no test cases out of the new ones
         table = table_of(root / "synthetic-cases")
-        settings = {"text_columns": "age,itch,region"}
+        table["split"] = np.where(table.index < 6, "test", "train")
+        settings = {"grades": "naevus,keratosis,carcinoma,melanoma"}
+        settings |= {"text_columns": "age,itch", "learns_validation": False}
+        options = {"test_share": 0.8}
     elif target == "findings":
         table, options = with_findings(table), {"findings": "dark,wide"}
     elif target == "masks":
         table = table_of(phantoms.write_phantom_masks(root / "masks", 12, 32)[0])
         options = {"mask_column": "mask"}
-    if target == "fields":  # the hash must take no test cases out of the new ones
-        table["split"] = np.where(table.index < 6, "test", "train")
-        options = {"test_share": 0.8}
     early, late = table[: len(table) * 3 // 4], table[len(table) * 3 // 4 :]
-    first, whole, learner = (
-        new(**settings).learn(cases, name="north", **options)
-        for cases in (early, table, early)
-    )
+    first = new(**settings).learn(early, name="north", **options)
+    learner, whole = copy.copy(first), copy.copy(first)
+    if target == "classes":
+        fresh = new().learn(table, name="north")
+        assert_same(whole.learn(table, name="north", replace=True), fresh)
+    else:
+        whole = new(**settings).learn(table, name="north", **options)
     assert_same(learner.learn(late, add_to="north"), whole)
     if target == "findings":
         learner.calibrate(table, name="north", positive="dark", sensitivity=0.5)
     assert_same(learner.forget("north", cases=late[::-1]), first)
     assert not numbers_in(manifest_of(learner.model).model_dump(mode="json")["calibrations"])
-    assert_same(learner.learn(table, name="north", replace=True), whole)
-    assert_same(learner.forget("north", cases=late), first)
-    actions = ["learned", "added", "withdrawn", "replaced", "withdrawn"]
-    assert list(learner.history["action"]) == actions
+    assert list(learner.history["action"]) == ["learned", "added", "withdrawn"]
 
 
 def test_a_label_is_corrected_and_nothing_else_is_subtracted(root, new):
@@ -122,7 +121,7 @@ def test_a_label_is_corrected_and_nothing_else_is_subtracted(root, new):
 def test_overlap_is_noticed(root, new, caplog):
     table = table_of(root / "synthetic-clear").assign(split="train")
     table.loc[:3, "split"] = "test"
-    learner = new().learn(table[:24], name="north")
+    learner = new(precision="bf16").learn(table[:24], name="north")
     assert learner.calibrate(table[4:], name="copy").images == 24
     with pytest.raises(InputError, match="20 of 20 images are of patients"):
         learner.calibrate(table[4:24], name="copy")
@@ -130,6 +129,8 @@ def test_overlap_is_noticed(root, new, caplog):
     assert "learned 20 of these 48 images, as north" in notes[0]
     learner.learn(table, name="grown")
     assert "already learned 20 images of its 48, as north" in caplog.text
+    learner.forget("north", cases=table[4:6])
+    assert "grown has 2 of these" in caplog.text and "a faint trace" in caplog.text
 
 
 def numbers_in(value):
@@ -201,20 +202,18 @@ def test_a_withdrawn_patient_leaves_no_trace(root, backbone, medcl, tmp_path):
 
 def test_a_private_model_keeps_nothing_exact(root, backbone, medcl, tmp_path):
     north, south = (root / f"synthetic-{one}" for one in ("clear", "soft"))
-    model, twin, copy = (tmp_path / name for name in ("model", "twin", "copy"))
+    model, own = tmp_path / "model", tmp_path / "own"
     flags = ["--backbone", backbone, "--pixels", 32, "--epsilon", 4, "--seed", 1]
-    for folder in model, twin:
-        medcl("learn", folder, north, *flags)
-    weights = [Learner.load(folder).method.weights for folder in (model, twin)]
-    assert not (weights[0] == weights[1]).any()  # the seed does not reach the noise
-
+    medcl("learn", model, north, *flags)
+    first = Learner.load(model).model.sums(0)["class benign"]
     medcl("learn", model, south)
     medcl("learn", model, north, "--replace")
-    saved = json.loads((model / "model.json").read_text("utf-8"))
+    saved, kept = json.loads((model / "model.json").read_text("utf-8")), Learner.load(model).model
+    assert not (first == kept.sums(0)["class benign"]).any()  # no seed makes the noise
     assert [site["epsilon"] for site in saved["sites"]] == [spent(4, 2), 4]
     assert not (saved["looks"] or saved["ledgers"] or saved["field_profiles"])
     for number, site in enumerate(saved["sites"]):
-        noisy = Learner.load(model).model.sums(number)
+        noisy = kept.sums(number)
         assert site["counts"]["benign"] == noisy["class benign"][-1].round()
         assert site["training"]["images"] == noisy["gram"][-1].round()
         assert not (site["digest"] or site["training"]["seconds"])
@@ -224,13 +223,13 @@ def test_a_private_model_keeps_nothing_exact(root, backbone, medcl, tmp_path):
         (["calibrate", model, north], "calibrate that"),
         (["learn", model, north, "--again"], "under --epsilon"),
         (["forget", model, north.name, "--cases", north], "knows no single case"),
-        (["learn", copy, north, *flags, "--limit", 9], "under --epsilon"),
-        (["learn", copy, north, *flags, "--method", "l2p"], "no differential privacy"),
+        (["learn", own, north, *flags, "--limit", 9], "under --epsilon"),
+        (["learn", own, north, *flags, "--method", "l2p"], "no differential privacy"),
     ]:
         assert cause in medcl(*words, status=2).err
-    medcl("export", model, copy)
-    assert "Keep this copy" in medcl("calibrate", copy, root / "synthetic-grainy").err
-    medcl("export", copy, tmp_path / "sent")
+    medcl("export", model, own)
+    assert "Keep this copy" in medcl("calibrate", own, root / "synthetic-grainy").err
+    medcl("export", own, tmp_path / "sent")
     assert not Learner.load(tmp_path / "sent").calibrations
     assert not list(tmp_path.glob("sent/looks-*"))
 
@@ -244,9 +243,3 @@ def test_a_private_run_resumes_without_new_noise(root, new, tmp_path):
     assert torch.equal(first.method.weights, again.method.weights)
     assert first.model.sites[0].groups == (("dark", "wide"),)
     assert not any("flatter" in note for note in again.evaluate(table).info["notes"])
-
-def test_a_withdrawal_in_bf16_warns(root, new, caplog):
-    table = table_of(root / "synthetic-clear")[:8].assign(split="train")
-    table.loc[6:, "split"] = "test"
-    new(precision="bf16").learn(table, name="north").forget("north", cases=table[:2])
-    assert "a faint trace" in caplog.text

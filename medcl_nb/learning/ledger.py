@@ -46,7 +46,7 @@ def _matched(wanted: _Tags, kept: _Tags) -> NDArray[np.intp]:
 
     return numbered(kept).get_indexer(numbered(wanted))
 
-# %% ../../nbs/7_learning/01_ledger.ipynb #090be165
+# %% ../../nbs/7_learning/01_ledger.ipynb #c812d6fa
 @dataclass(frozen=True, eq=False)
 class _Rows:
     key: NDArray[np.uint8]
@@ -78,7 +78,7 @@ class _Rows:
             contents=np.append(self.contents, contents),
             patients=np.append(self.patients, patients),
             learned=np.append(self.learned, learned),
-        ).keeping(np.s_[:])
+        ).keeping(np.arange(len(self.learned) + len(cases)))
 
 # %% ../../nbs/7_learning/01_ledger.ipynb #780ce66a
 class Ledger(_Rows):

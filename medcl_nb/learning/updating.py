@@ -116,7 +116,7 @@ def with_version(
         history=(*model.history, replace(new.history[-1], action="replaced")),
     )
 
-# %% ../../nbs/7_learning/19_updating.ipynb #fbd8e596
+# %% ../../nbs/7_learning/19_updating.ipynb #094a308f
 def _with_sums(model: Model, name: str, part: Model, sign: int) -> Model:
     """`model` once the one site of `part` has joined the site `name`, or left it."""
     number, method = _number_of(model, name), model.method
@@ -147,11 +147,12 @@ def _with_sums(model: Model, name: str, part: Model, sign: int) -> Model:
 
 def _with_ledger(model: Model, ledger: Ledger, change: Change) -> Model:
     digest = fingerprint([ledger.contents.tolist(), ledger.learned.tolist()])
-    marks = {"digest": digest, "split_digest": digest}
     return replace(
         model,
         sites=tuple(
-            replace(site, **marks) if site.name == change.site else site
+            replace(site, digest=digest, split_digest=digest)
+            if site.name == change.site
+            else site
             for site in model.sites
         ),
         ledgers={**model.ledgers, change.site: ledger},

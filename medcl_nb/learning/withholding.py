@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['released', 'require_private_lesson', 'require_own_copy', 'for_release']
 
-# %% ../../nbs/7_learning/07_withholding.ipynb #70cecd36
+# %% ../../nbs/7_learning/07_withholding.ipynb #5a1fb455
 from dataclasses import replace
+from typing import Any
 
 from ..base.errors import InputError, log
 from ..base.settings import require
@@ -14,7 +15,7 @@ from .model import Model
 from ..models.noise import DELTA, noise_for, spent
 from ..models.sums import cross_name, gram_of
 
-# %% ../../nbs/7_learning/07_withholding.ipynb #64d9551f
+# %% ../../nbs/7_learning/07_withholding.ipynb #939ce4e3
 def released(model: Model, before: int = 0) -> Model:
     """`model` with nothing exact in the record of its latest site, if it is private.
 
@@ -35,7 +36,12 @@ def released(model: Model, before: int = 0) -> Model:
     total = spent(epsilon, before + 1)
     say = log.warning if total > epsilon else log.info
     say(f"{site.name}: its patients have now spent ε = {total:g} at δ = {DELTA:g}.")
-    exact = {"digest": "", "split_digest": "", "valid_images": 0, "parts": ()}
+    exact: dict[str, Any] = {
+        "digest": "",
+        "split_digest": "",
+        "valid_images": 0,
+        "parts": (),
+    }
     record = replace(site, counts=counts, training=training, epsilon=total, **exact)
     return replace(model, sites=(*earlier, record))
 

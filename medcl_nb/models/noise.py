@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.errors import InputError
 
-# %% ../../nbs/4_models/15_noise.ipynb #6dff4616
+# %% ../../nbs/4_models/15_noise.ipynb #fe2ac00b
 DELTA = 1e-5
 
 
@@ -45,15 +45,16 @@ def spent(epsilon: float, times: int) -> float:
     together = _accounting().get_epsilon_gaussian(
         noise_for(epsilon) / times**0.5, DELTA
     )
-    return math.ceil(together * 100) / 100
+    return math.ceil(float(together) * 100) / 100
 
-# %% ../../nbs/4_models/15_noise.ipynb #e2b6920c
+# %% ../../nbs/4_models/15_noise.ipynb #aa5cb235
 def _normal(shape: torch.Size) -> Tensor:
     words = np.frombuffer(os.urandom(8 * shape.numel()), np.uint64)
     uniform = torch.from_numpy(((words >> 12) + 0.5) / 2**52)  # never 0 or 1
-    return torch.special.ndtri(uniform).reshape(shape)
+    normal: Tensor = torch.special.ndtri(uniform)
+    return normal.reshape(shape)
 
-# %% ../../nbs/4_models/15_noise.ipynb #0fad40ed
+# %% ../../nbs/4_models/15_noise.ipynb #4c9bbf56
 class Budget:
     """One site's `epsilon`. `patients` has a number for each of its cases."""
 
@@ -74,7 +75,7 @@ class Budget:
             raise RuntimeError("The privacy budget is overdrawn.")
         lengths = left.norm(dim=1) * right.norm(dim=1)
         factors = self._weights * (bound / lengths).clamp(max=1)
-        total = left.T @ (factors[:, None] * right)
+        total: Tensor = left.T @ (factors[:, None] * right)
         return total + self.noise(bound, share) * _normal(total.shape).to(total)
 
     def total(self, rows: Tensor, bound: float, share: float) -> Tensor:
