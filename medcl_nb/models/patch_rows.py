@@ -126,8 +126,10 @@ class _Features(ImageRows):
             ]
             return torch.cat([part.flatten(0, -2) for part in parts], dim=1)
 
-# %% ../../nbs/4_models/14_patch_rows.ipynb #99c8424d
+# %% ../../nbs/4_models/14_patch_rows.ipynb #54b206dd
 class _Fitted(_Features):
+    penalty = 0.03
+
     def labels(self, batch: Batch, outputs: Sequence[str]) -> Tensor:
         assert batch.cases is not None
         shares, side = [], self.grid * SIDE
@@ -142,7 +144,7 @@ class _Fitted(_Features):
     def fit(self, gram: Tensor, cross: Tensor) -> Tensor:
         count = gram[-1, -1].clamp(min=1)
         variance = gram.diagonal() / count - (gram[-1] / count) ** 2
-        penalty = count * (0.03 * variance.clamp(min=0) + 1e-8)
+        penalty = count * (self.penalty * variance.clamp(min=0) + 1e-8)
         factor = torch.linalg.cholesky(gram + penalty.diag())
         return torch.cholesky_solve(cross.flatten(1), factor).reshape(cross.shape)
 
