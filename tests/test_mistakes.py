@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -150,7 +151,8 @@ def test_deep_images_that_scale_differently_are_named(class_folders):
 
 
 def test_a_volume_in_a_folder_gets_its_row(sites, backbone):
-    (sites[1] / "images/scan.nii.gz").write_bytes(b"\x1f\x8b")
+    scan = nibabel.Nifti1Image(np.arange(512.0).reshape(8, 8, 8), np.eye(4))
+    scan.to_filename(sites[1] / "images/scan.nii.gz")
     learner = Learner(backbone=backbone, pixels=32).learn(sites[0])
     assert "volume" in learner.predict(sites[1] / "images")["status"].iloc[-1]
     with pytest.raises(InputError, match="Pass test_share to Site.open"):

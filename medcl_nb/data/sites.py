@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['SiteLike', 'Readings', 'Record', 'split_keys', 'with_splits', 'Site', 'as_list', 'reading_for', 'open_sites']
 
-# %% ../../nbs/2_data/12_sites.ipynb #16dd2534
+# %% ../../nbs/2_data/12_sites.ipynb #d7ea6067
 import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import pandas as pd
 
@@ -325,17 +325,16 @@ class Site:
     def _size(self) -> str:
         return f"{len(self.cases)} {'synthetic images' if self.synthetic else 'images'}"
 
-# %% ../../nbs/2_data/12_sites.ipynb #c5b5fbbb
+# %% ../../nbs/2_data/12_sites.ipynb #47667be2
 SiteLike = Site | PathLike | pd.DataFrame | Dataset
 
 
 def as_list(sources: SiteLike | Iterable[SiteLike]) -> list[SiteLike]:
     """One source or several, as a list."""
-    if isinstance(sources, Site | str | os.PathLike | pd.DataFrame) or is_dataset(
-        sources
-    ):
+    if isinstance(sources, Site | str | os.PathLike | pd.DataFrame):
         return [sources]
-    return list(sources)
+    several = cast(Iterable[SiteLike], sources)
+    return [sources] if is_dataset(sources) else list(several)
 
 
 def _same_cases(one: Site, other: Site) -> bool:

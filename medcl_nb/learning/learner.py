@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Learner']
 
-# %% ../../nbs/7_learning/22_learner.ipynb #ea0d48a7
+# %% ../../nbs/7_learning/22_learner.ipynb #9d494537
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 import pandas as pd
 
@@ -25,7 +25,7 @@ from ..data.check import checked
 from ..data.inputs import Inputs, list_inputs
 from ..data.options import SiteOptions, TableOptions
 from ..data.sites import Site, SiteLike
-from .admission import admit, open_for, readings
+from .admission import admit, open_for
 from .answer_sheet import refuse_other_file
 from .auditing import Audit, audit_sites
 from .calibrating import Names, Risk, calibrate_site
@@ -40,6 +40,7 @@ from .explaining import disease_of, explain_case, write_explanations
 from .folder import open_model, save_calibrations, save_model
 from .history import history_table
 from .jobs import as_begun, run_job
+from .knowledge import readings
 from .manifest import ENCODERS, Manifest, manifest_of, read_manifest
 from .model import Model, build, loader_for, start_model
 from .model_card import write_card
@@ -171,7 +172,7 @@ class _Storing(_Holding):
             results = Results.load(results)
         write_card(self._ready(), out, results)
 
-# %% ../../nbs/7_learning/22_learner.ipynb #84e383ae
+# %% ../../nbs/7_learning/22_learner.ipynb #4f0e2d74
 class _Undoing(_Storing):
     def _part_of(self, name: str, cases: SiteLike, options: SiteOptions) -> Site:
         """Some checked `cases`, read as the learned site `name` was."""
@@ -200,7 +201,7 @@ class _Undoing(_Storing):
 
     @spelled_out
     @together()
-    def forget(
+    def forget(  # type: ignore[misc]  # `name` is also the option of that name
         self,
         name: str,
         *,
@@ -212,7 +213,7 @@ class _Undoing(_Storing):
             for key, value in options.items():
                 require(value is None, key, value, "given with --cases")
             return self._leave(name, without(self._learned(), name))
-        site = self._part_of(name, cases, options)
+        site = self._part_of(name, cases, cast(SiteOptions, options))
         with open_cache(self._cache) as cache:
             self._model = without_cases(self.model, site, cache)
         return self

@@ -58,7 +58,7 @@ def check_risk(risk: float) -> None:
             f"The risk is a share above 0 and below 1, such as 0.1, not {risk!r}."
         )
 
-# %% ../../nbs/5_trust/03_referral.ipynb #914a3ef2
+# %% ../../nbs/5_trust/03_referral.ipynb #73811450
 @dataclass(frozen=True)
 class Rule:
     """When a case is answered. Tuples have an entry for each class."""
@@ -89,7 +89,8 @@ class Rule:
         thresholds = np.array(self.thresholds)
         if self.tempers:
             probabilities = tempered(probabilities, self.temperature)
-        kept = probabilities >= thresholds * (1 - 1e-6)  # a tie survives rounding
+        # A tie survives rounding.
+        kept: NDArray[np.bool_] = probabilities >= thresholds * (1 - 1e-6)
         if self.guarded and not thresholds.all():
             by_default = ~kept[:, thresholds > 0].any(1)
             kept[by_default, probabilities[by_default].argmax(1)] = True
