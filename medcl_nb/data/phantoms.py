@@ -126,7 +126,7 @@ def write_phantom_cases(
         )
     return _describe(site, pd.DataFrame(rows))
 
-# %% ../../nbs/2_data/20_phantoms.ipynb #4f11fe70
+# %% ../../nbs/2_data/20_phantoms.ipynb #32fddd14
 def _outlined(
     random: np.random.Generator, case: int, size: int, detail: float
 ) -> tuple[_Picture, NDArray[np.uint8]]:
@@ -154,7 +154,7 @@ def write_phantom_masks(
         for case in range(images):
             random = np.random.default_rng([seed, number, case])
             scene, mask = _outlined(random, case, size, camera.detail)
-            photo = np.pad(camera.photograph(scene, random), (*bar, (0, 0)))
+            photo = np.pad(np.array(camera.photograph(scene, random)), (*bar, (0, 0)))
             row = {"patient": f"patient-{number}-{case // 2}"}
             for kind, pixels in ("image", photo), ("mask", np.pad(mask, bar)):
                 row[kind] = f"{kind}s/case-{number}-{case:04}.png"
