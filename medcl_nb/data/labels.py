@@ -100,11 +100,13 @@ def suspicions(labels: Collection[str]) -> dict[str, str]:
             causes[label] = f"the label {label!r} may hold several findings."
     return causes
 
-# %% ../../nbs/2_data/03_labels.ipynb #92397c07
+# %% ../../nbs/2_data/03_labels.ipynb #a5a4fe7f
 def alike(first: str, second: str) -> bool:
     """Whether two class names look like one."""
     if all(re.fullmatch(r"\d+([.,]\d+)?", name) for name in (first, second)):
         return float(first.replace(",", ".")) == float(second.replace(",", "."))
+    if all(re.fullmatch("#[0-9a-fA-F]{6}", name) for name in (first, second)):
+        return first.lower() == second.lower()  # the colours of masks
     ours, theirs = (set(re.findall(r"[^\W_]+", class_key(n))) for n in (first, second))
     own = [*(ours - theirs), *(theirs - ours)]
     if len(ours) == len(theirs) and len(own) == 2 and max(map(len, own)) < 4:
