@@ -19,6 +19,7 @@ from medcl_nb.apps.service import hosting as module
 from medcl_nb.apps.service.desk import Desk, Upload
 from medcl_nb.apps.service.hosting import hosting
 from medcl_nb.data.phantoms import write_phantom_masks, write_phantom_sites
+from medcl_nb.data.volume_phantoms import write_phantom_volumes
 from medcl_nb.federated.network.invitations import tls_file
 
 TOKEN = "a-token-for-these-tests"
@@ -87,6 +88,17 @@ def test_a_mask_comes_as_its_file(backbone, tmp_path):
     assert base64.b64decode(row["mask"].partition(",")[2]) == (tmp_path / written).read_bytes()
     page = desk.page(Upload(file.read_bytes()), explain=True)
     assert row["mask"] in page and 'id="influence"' not in page
+
+
+def test_a_volume_is_answered_and_no_explanation_is_offered(backbone, tmp_path):
+    site = write_phantom_volumes(tmp_path, volumes=6, side=16)[0]
+    learner = Learner(backbone=backbone, pixels=32, width=16, slices=2)
+    learner.learn(site / "classes.csv", out=tmp_path / "model")
+    file, desk = next(site.glob("scans/*")), Desk(tmp_path / "model")
+    upload = Upload(file.read_bytes(), file.name)
+    assert_same(desk.row(upload)[0], learner.predict(file).iloc[0])
+    page = desk.page(upload)
+    assert 'id="scores"' in page and 'id="explain"' not in page
 
 
 def test_clinical_fields_count_with_the_image_or_alone(backbone, clinic, tmp_path):

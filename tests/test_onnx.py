@@ -125,6 +125,7 @@ def test_the_command_imports_no_torch(screening, files, tmp_path):
     [
         {"method": "uniprompt", "epochs": 1, "limit": 24, "prompted_blocks": 2, "glance": 16},
         {"text_columns": "itch,age,region", "thin_after": 1, "width": 50},
+        {"epsilon": 8, "width": 16},
     ],
 )
 def test_other_models(chosen, site, backbone, tmp_path):
@@ -153,6 +154,7 @@ def test_refusals(screening, files, site, medcl, tmp_path):
     (tmp_path / "model.onnx").write_bytes((folder / "model.onnx").read_bytes()[:999])
     for words, cause in [
         (["predict", tmp_path, *predict], "is damaged"),
+        (["predict", folder / "model.onnx", *predict], "Give the folder"),
         (["predict", folder, *predict, "--precision", "bf16"], "must be fp32"),
         (["predict", folder, *predict, "--cache", tmp_path], "Leave out cache"),
         (["calibrate", folder, site], "is an ONNX export"),
@@ -190,6 +192,8 @@ def test_masks_of_volumes(backbone, tmp_path):
         files = (nibabel.load(tmp_path / name / file) for file in rows["mask"])
         masks[name] = np.array([file.get_fdata() for file in files])
     assert masks["own"].any() and (masks["own"] != masks["onnx"]).mean() < 1e-3
+    with pytest.raises(InputError, match="not masks"):
+        model.predict(scans, per="patient")
 
 
 def test_an_encoder_that_we_do_not_open(site, files, tmp_path):

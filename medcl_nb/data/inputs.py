@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Inputs', 'list_inputs']
 
-# %% ../../nbs/2_data/17_inputs.ipynb #d641d49b
+# %% ../../nbs/2_data/17_inputs.ipynb #1e957ebe
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import pandas as pd
@@ -24,7 +24,7 @@ from .roles import patient_role, patients_by_pattern, recalled
 from .sites import Readings, Site, SiteLike, as_list, reading_for
 from .sources import Source, find_source
 from .splits import path_key, patient_folder
-from ..reading.arrays import ImageLike, hold, is_numbers, is_picture
+from ..reading.arrays import ImageLike, as_array, hold, is_numbers, is_picture
 from medcl_nb.reading.images import (
     UNREADABLE_PICTURES,
     VOLUMES,
@@ -69,7 +69,7 @@ def _site_cases(site: Site) -> pd.DataFrame:
             causes[position] = text
     return cases.assign(problem=causes.where(cases["path"] == "", ""))
 
-# %% ../../nbs/2_data/17_inputs.ipynb #927d3513
+# %% ../../nbs/2_data/17_inputs.ipynb #ff4dbeba
 _One = SiteLike | ImageLike | Held
 Inputs = _One | Iterable[_One]
 
@@ -87,15 +87,28 @@ def _taken(given: Any, place: int) -> SiteLike | Held:
     )
 
 
+def _refuse_shared_frames(given: list[Any]) -> None:
+    first: dict[int, int] = {}
+    for place, one in enumerate(given):
+        if first.setdefault(id(one), place) < place and getattr(one, "is_animated", 0):
+            raise InputError(
+                f"Inputs {first[id(one)]} and {place} are one PIL image, which shows "
+                "only one of its frames. Give frame.copy() for each."
+            )
+
+
 def _spread(inputs: Any) -> list[SiteLike | Held]:
     """The inputs as a list, in which each image in memory is held."""
     alone = is_picture(inputs) or is_numbers(inputs) or isinstance(inputs, Mapping)
     listed: list[Any] = [inputs]
+    if isinstance(inputs, Iterator) and not alone:
+        inputs = (as_array(one).copy() if is_numbers(one) else one for one in inputs)
     if isinstance(inputs, Iterable) and not alone:
         listed = as_list(inputs)
     given: list[Any] = []
     for one in listed:
         given += list(one) if is_numbers(one) and one.ndim == 4 else [one]
+    _refuse_shared_frames(given)
     return [_taken(one, place) for place, one in enumerate(given)]
 
 # %% ../../nbs/2_data/17_inputs.ipynb #8f002003

@@ -163,7 +163,7 @@ class _Referee(BaseReferee):
                 bar.update(len(rows))
         return sheet.table(self.site), seen
 
-# %% ../../nbs/7_learning/21_onnx_file.ipynb #69656584
+# %% ../../nbs/7_learning/21_onnx_file.ipynb #651cb0f8
 class OnnxModel(_Opened):
     """An export of `medcl export --onnx`. It predicts as its source, without torch."""
 
@@ -171,6 +171,10 @@ class OnnxModel(_Opened):
     def load(cls, path: PathLike) -> Self:
         """Open the folder that holds `model.onnx`."""
         file = Path(path, ONNX_FILE)
+        if Path(path).is_file():
+            raise InputError(
+                f"{path} is a file. Give the folder that holds {ONNX_FILE}."
+            )
         if not file.is_file():
             raise InputError(f"{path} is no ONNX export: it has no {ONNX_FILE}.")
         quietly_imported("onnxruntime")
@@ -219,6 +223,7 @@ class OnnxModel(_Opened):
         if out is not None:
             refuse_other_file(Path(out))
         names, per = self.method.text_columns, convert("per", per, Per)
+        self.method.target.require(f"--per {per}")
         listed = list_inputs(inputs, names, per=per, like=readings(self), **options)
         referee = self.referee(site, precision, batch_size).announce()
         table = referee.predict(listed)

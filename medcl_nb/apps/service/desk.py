@@ -93,7 +93,7 @@ def _open(folder: Path, site: str | None, options: Mapping[str, Any]) -> BaseRef
     referee.predict(_case(Upload(blank.getvalue()), known))
     return referee.announce()
 
-# %% ../../../nbs/9_apps/service/40_desk.ipynb #62b0b9fb
+# %% ../../../nbs/9_apps/service/40_desk.ipynb #6add57b5
 class _Following:
     def __init__(self, folder: Path, site: str | None = None, **options: Any) -> None:
         self._folder, self._site, self._options = folder, site, options
@@ -112,14 +112,18 @@ class _Following:
             "notice": self._referee.notice,
             "calibrated": self._referee.calibration is not None,
             "explains": not isinstance(model, OnnxModel)
-            and "explain" not in model.method.target.lacks,
+            and "explain" not in model.method.target.lacks
+            and model.settings.planes is None,
             "outdated": False,
         }
 
     def refresh(self) -> None:
         """Take up the folder's model, if it is another and can be opened."""
         version = _version(self._folder)
-        if version == self.about["version"] or time.monotonic() < self._retry:
+        if version == self.about["version"]:  # it may have been away for a while
+            self.about = self.about | {"outdated": False}
+            return
+        if time.monotonic() < self._retry:
             return
         try:
             self._load(version)
