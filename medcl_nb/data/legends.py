@@ -69,7 +69,7 @@ def _given_names(given: Mapping[str, str], own: Mapping[str, str]) -> dict[str, 
         return dict.fromkeys(own, min(named.values())) | names
     return names
 
-# %% ../../nbs/2_data/03_legends.ipynb #e601e483
+# %% ../../nbs/2_data/03_legends.ipynb #8c24d049
 MOST_STRUCTURES = 32
 
 
@@ -97,10 +97,10 @@ def legends(
     names = _own_names(drawn, () if given else outlined)
     names = {"0": ""} | (_given_names(given, names) if given else names)
     known = listing(sorted(set(given or names.values()) - {"0", ""}))
-    found = []
+    asked, found = {key: names[key] for key in map(class_key, given)}, []
     for mask, spelling in zip(masks, spelled, strict=True):
         meant = {
-            value: names.get(colour) or names.get(spelling[value], names.get("*"))
+            value: asked.get(colour) or names.get(spelling[value], names.get("*"))
             for value, colour in mask.items()
         }
         strange = [spelling[value] for value in mask if meant[value] is None]

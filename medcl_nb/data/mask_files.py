@@ -51,8 +51,10 @@ def mask_filter(root: str) -> Callable[[str], bool]:
 
     return is_mask
 
-# %% ../../nbs/2_data/10_mask_files.ipynb #d60433b4
-_SUFFIX = re.compile(r"\.(png|jpe?g|bmp|tiff?|webp|gif|dcm|nii(\.gz)?)$")
+# %% ../../nbs/2_data/10_mask_files.ipynb #11363d54
+_SUFFIX = re.compile(
+    r"\.(png|jpe?g|jpe|jfif|mpo|bmp|tiff?|webp|gif|dcm|dicom|ima|zip|nii(\.gz)?)$"
+)
 _ENDING = re.compile(rf"[ _.-]?{_MASKS.pattern}$")
 
 
@@ -68,7 +70,14 @@ def _by_stem(folder: Path) -> dict[str, list[Path]]:
                 files.setdefault(stem, []).append(Path(inner, name))
     return files
 
-# %% ../../nbs/2_data/10_mask_files.ipynb #ae4ac6d3
+
+def _of_another(mask: Path, image: str, mirror: Path) -> bool:
+    """Whether a mask's folder mirrors another folder of images than that of `image`."""
+    way = os.path.relpath(mask.parent, mirror)
+    own, other = Path(image).parent, os.path.normpath(Path(image).parent / way)
+    return not own.is_relative_to(other) and os.path.isdir(other)
+
+# %% ../../nbs/2_data/10_mask_files.ipynb #460fdd9d
 class MaskFinder:
     """Finds the masks of the site in `root`. With `folder`, they all lie in that."""
 
@@ -76,6 +85,7 @@ class MaskFinder:
         self._root, self._folder = Path(os.path.abspath(root)), folder
         self._images = [Path(os.path.abspath(one)) for one in images]
         self._partners, self._files = cache(_partners), cache(_by_stem)
+        self._taken: dict[Path, str] = {}  # by which image
 
     def folders(self, image: str) -> Iterator[tuple[Path, Path]]:
         """The folder of masks for the file `image`, and the mirror of its place."""
@@ -95,9 +105,12 @@ class MaskFinder:
             paths = files.get(stem) or files.get(stem.removesuffix("_0000"), [])
             same_place = [path for path in paths if path.parent == mirror]
             paths = same_place if mirror != folder and mirror.is_dir() else paths
+            paths = [path for path in paths if not _of_another(path, image, mirror)]
             if len(paths) > 1:
                 some = " or ".join(repr(str(one.relative_to(folder))) for one in paths)
                 return Found("", f"its mask could be {some}")
+            if paths and not name and self._taken.setdefault(paths[0], image) != image:
+                return Found("", f"another image has the mask {paths[0].name!r} too")
             if paths:
                 return Found(str(paths[0]))
             return Found("", f"it has no mask in {folder.name!r}")

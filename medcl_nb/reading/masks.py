@@ -135,7 +135,7 @@ def _opaque(image: Image.Image) -> NDArray[Any]:
         colours = np.full_like(colours, 255)
     return np.asarray(colours * drawn)
 
-# %% ../../nbs/1_reading/06_masks.ipynb #c1cbced9
+# %% ../../nbs/1_reading/06_masks.ipynb #cff0c578
 def _picture_mask(source: Image.Image) -> Mask:
     check_size(*source.size)
     if (frames := getattr(source, "n_frames", 1)) > 1 and source.format != "MPO":
@@ -148,7 +148,11 @@ def _picture_mask(source: Image.Image) -> Mask:
         places, colours = np.asarray(image), _packed(pixels)
         used, first = np.unique(places, return_index=True)
         palette = dict(zip(used.tolist(), colours.flat[first].tolist(), strict=True))
-        if colours.max() >= _COLOUR:  # a grey palette only spells its numbers
+        offered = _packed(np.reshape(image.getpalette() or [], (-1, 3)))
+        plain = palette.get(0, 0) == 0 and set(palette.values()) <= {0, 255}
+        # A grey palette only spells its numbers, but a coloured one may hold a grey.
+        meant = colours if plain or len(palette) > 2 else offered
+        if (meant >= _COLOUR).any():
             return Mask(places, palette)
     return Mask(_colour_values(pixels, source.format in ("JPEG", "MPO")))
 
