@@ -84,7 +84,7 @@ def _sign(cell: str) -> str:
             return sign
     return "" if is_missing(cell) else cell
 
-# %% ../../nbs/2_data/10_findings.ipynb #c48cd334
+# %% ../../nbs/2_data/10_findings.ipynb #f525cf14
 def _signs(cells: pd.DataFrame) -> pd.DataFrame:
     return cells.map({cell: _sign(cell) for cell in set(cells.to_numpy().flat)}.get)
 
@@ -95,11 +95,18 @@ def _from_columns(
     """The `label` and `bad-label` of each of the table's rows."""
     signs = _signs(table.cells[list(names)])
     says_absent = bool((signs == "0").any(axis=None))
+    unused = [name for name in names if empty is None and (signs[name] == "").all()]
     for column in (name for name in table.cells if _is(_NO_FINDING, str(name))):
         healthy = (_signs(table.cells[[column]]) == "1").to_numpy()
         signs, says_absent = signs.mask((signs == "") & healthy, "0"), True
+    if unused:
+        notes.append(
+            f"no entry for {listing(unused)}: unknown at this site. If a blank means "
+            "absent, pass --empty-label absent."
+        )
+    unsure, signs[unused] = (signs == "?").to_numpy().sum(), "?"
     blank = _blank_mark(empty, says_absent, (signs == "").to_numpy().sum(), notes)
-    if unsure := (signs == "?").to_numpy().sum():
+    if unsure:
         notes.append(f"{counted(unsure, 'uncertain cell')} taken as unknown.")
     known = {"1": True, "0": False, "?": None, "": blank}
 
@@ -116,7 +123,7 @@ def _from_columns(
         [found[row] for row in rows], signs.index, ["label", "bad-label"]
     )
 
-# %% ../../nbs/2_data/10_findings.ipynb #b963a7c2
+# %% ../../nbs/2_data/10_findings.ipynb #dc11634a
 def _named_in(cell: str, separator: str) -> dict[str, bool | None]:
     pieces = [cell] if _is(_NO_FINDING, cell) else cell.split(separator)
     parts = (part.strip().strip("[]{}'\" ") for part in pieces)
@@ -141,9 +148,15 @@ def _vocabulary(
         return sorted(used.values())
     wanted = {class_key(name): name for name in asked if not _is(_NONE, name)}
     others = sorted(used[key] for key in used.keys() - wanted.keys())
-    for name in (wanted[key] for key in wanted if key not in used):
+    unnamed = [wanted[key] for key in wanted if key not in used]
+    for name in unnamed:
         if "|" in name or any(alike(name, other) for other in others):
             raise InputError(f"No cell names {name!r}. {choices(name, others)}")
+    if unnamed:
+        notes.append(
+            f"no cell names {listing(unnamed)}: taken as absent throughout. If this "
+            "site did not look for that, leave it out of the site's --findings."
+        )
     if others:
         notes.append(f"not among --findings, and passed over: {listing(others)}.")
     return sorted(used.get(key, name) for key, name in wanted.items())
