@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['load_either', 'open_referee']
 
-# %% ../../nbs/7_learning/23_either_model.ipynb #2f117d83
+# %% ../../nbs/7_learning/23_either_model.ipynb #98d7fb11
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..base.errors import InputError, listing
 from ..base.files import PathLike
 from .judging import BaseReferee
-from .onnx_file import OnnxModel, is_onnx_folder
+from .onnx_file import ONNX_FILE, OnnxModel, is_onnx_folder
 
 if TYPE_CHECKING:
     from medcl_nb.learning.learner import Learner
 
-# %% ../../nbs/7_learning/23_either_model.ipynb #ca1753bb
+# %% ../../nbs/7_learning/23_either_model.ipynb #8c21977a
 def load_either(path: PathLike, **options: Any) -> "Learner | OnnxModel":
     """The model in a folder. `options` are those of `Learner.load`."""
-    if not is_onnx_folder(path):
+    if not (is_onnx_folder(path) or Path(path).name == ONNX_FILE):
         from medcl_nb.learning.learner import Learner
 
         return Learner.load(path, **options)
