@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Centre']
 
-# %% ../../nbs/8_federated/32_centre.ipynb #a8a33b19
+# %% ../../nbs/8_federated/32_centre.ipynb #1e8af5dd
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from ..learning.withholding import released
 
 from ..base.cache import Cache
 from ..base.errors import InputError, log
@@ -63,7 +62,8 @@ from medcl_nb.learning.model import (
 )
 from ..learning.phases import Lesson, teach
 from ..learning.stage import learn_site, lesson_cases, noted
-from ..learning.undoing import purge
+from ..learning.undoing import emptied, purge
+from ..learning.withholding import released
 from ..methods.contract import KEEPS_IMAGES, Fit, learned_state
 
 # %% ../../nbs/8_federated/32_centre.ipynb #eeed7d07
@@ -137,7 +137,7 @@ def _profiled(model: Model, sites: Sequence[Site], cache: Cache | None) -> Model
         model = noted(model, site, train, valid)
     return model
 
-# %% ../../nbs/8_federated/32_centre.ipynb #8c8c7191
+# %% ../../nbs/8_federated/32_centre.ipynb #ff426474
 def _succeeding(old: Manifest, model: Model) -> Model:
     then, history = {site.name: site for site in old.sites}, list(old.history)
     for site in model.sites:
@@ -154,6 +154,8 @@ def _succeeding(old: Manifest, model: Model) -> Model:
         for one in old.calibrations
         if one.site not in then and {*one.classes} <= {*model.classes}
     )
+    if any(change.action != "learned" for change in history[len(old.history) :]):
+        kept = emptied(kept, model.classes)
     if old.calibrations:
         log.warning("This centre has a new model. Calibrate it again.")
     return replace(model, history=tuple(history), calibrations=kept)

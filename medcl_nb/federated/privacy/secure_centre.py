@@ -78,7 +78,7 @@ def totals_of(hellos: Mapping[str, Hello], method: Federated) -> dict[str, Cohor
 def scale_of(hellos: Mapping[str, Hello]) -> float:
     return common_scale([hello["size"] for hello in hellos.values()])
 
-# %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #e47cb20d
+# %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #299827c1
 def peers_file(folder: Path) -> Path:
     """Only the folder of a secure centre has this file."""
     return folder / "private" / "peers.json"
@@ -87,8 +87,14 @@ def peers_file(folder: Path) -> Path:
 @dataclass
 class _Peers:
     keys: dict[str, str] = field(default_factory=dict)  # fingerprints by name
+    names: dict[str, str] = field(default_factory=dict)  # of every key it has met
     trusted: list[str] = field(default_factory=list)
     opened: list[Cohort] = field(default_factory=list)
+
+    def remember(self, name: str, key: str) -> None:
+        if (first := self.names.setdefault(key, name)) != name:
+            raise Refusal(f"{name!r:.80} has the key of {first!r:.80}")
+        self.keys[name] = key
 
     def meet(self, name: str, key: str) -> None:
         if self.trusted and key not in self.trusted:
@@ -100,7 +106,7 @@ class _Peers:
             )
         if name not in self.keys and not self.trusted:
             log.warning(f"{name!r:.80} has the key {key}, which --trust would check.")
-        self.keys[name] = key
+        self.remember(name, key)
 
 # %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #e00f6559
 class _Summing(Centre):
@@ -151,7 +157,7 @@ def _warn_of_rare_classes(own: Hello, hellos: Mapping[str, Hello]) -> None:
             "know whose cases the count and the mean features of such a class are."
         )
 
-# %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #0be3aa91
+# %% ../../../nbs/8_federated/privacy/32_secure_centre.ipynb #5dcd7daf
 @dataclass(frozen=True)
 class _Masking(_Summing):
     trusted: Sequence[str] = ()
@@ -187,8 +193,8 @@ class _Masking(_Summing):
             raise Refusal("its cohort has one centre twice")
         if reason := objection(totals := totals_of(hellos, self.method), peers.opened):
             raise Refusal(reason)
-        for name in [name for name in keys if keys[name] != self._key.fingerprint]:
-            peers.meet(name, keys[name])
+        for name, key in keys.items():
+            (peers.remember if key == self._key.fingerprint else peers.meet)(name, key)
         _warn_of_rare_classes(attempt.hello, hellos)
         layout = layout_of(hellos, self.method)
         words = to_words(self.numbers(attempt.updates, layout), scale_of(hellos))
