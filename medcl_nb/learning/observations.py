@@ -23,10 +23,11 @@ from medcl_nb.trust.poor_images import (
     quality_reasons,
 )
 
-# %% ../../nbs/7_learning/01_observations.ipynb #e979c000
+# %% ../../nbs/7_learning/01_observations.ipynb #7e480397
 def patient_numbers(cases: pd.DataFrame) -> NDArray[Any]:
     """A number for each case's patient, counted in the order of the rows."""
-    return pd.factorize(patient_keys(cases))[0]
+    patients = cases["patient"].str.strip().str.casefold()  # as the split reads them
+    return pd.factorize(patient_keys(cases.assign(patient=patients)))[0]
 
 
 class Observations:
