@@ -14,6 +14,7 @@ from medcl_nb.data.phantoms import write_phantom_masks, write_phantom_sites
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "nbs/experiments").glob("*.ipynb"))
 FEW = {
+    "findings": {"folds": 2, "penalties": 1, "sensitivity": 0.5},
     "privacy": {"epsilons": "8", "repeats": 1},
     "masks": {"folds": 2, "rates": "0.01"},
     "service": {"forms": "onnx", "width": 16, "images": 2, "repeats": 1}
