@@ -108,7 +108,19 @@ def _refuse_repeat(
             "to undo this lesson, forget it."
         )
 
-# %% ../../nbs/7_learning/08_admission.ipynb #b92d150c
+# %% ../../nbs/7_learning/08_admission.ipynb #b79cb8ff
+def _refuse_lone_colour(name: str, own: Sequence[str], known: Sequence[str]) -> None:
+    colours = [one for one in (*own, *known) if one == "255" or one.startswith("#")]
+    if colours and {"1"} in (set(own), set(known)):
+        pair = f"{colours[0]}=1" if "1" in known else f"1={colours[0]}"
+        raise InputError(
+            f"{name} outlines {listing(own)}, and the sites before it "
+            f"{listing(sorted(set(known)))}. A site's only colour is called 1. Say "
+            f"which are the same, as in --labels '{pair}', or pass --new-class "
+            f"'{own[0]}'."
+        )
+
+# %% ../../nbs/7_learning/08_admission.ipynb #d4370b72
 def _refuse_strange_classes(
     model: Model, site: Site, known: Sequence[str], declared: Sequence[str]
 ) -> None:
@@ -137,13 +149,15 @@ def _refuse_strange_classes(
             "--label-column, or map them with --labels. If they are all new, pass "
             f"--new-class '{site.classes[0]}'."
         )
+    if known and strange:
+        _refuse_lone_colour(site.name, site.classes, known)
     if model.method.unknown and "unknown" in site.classes:
         raise InputError(
             f"{site.name} has a class named 'unknown', and {model.recipe.name} "
             "needs that name for itself. Rename it with --labels."
         )
 
-# %% ../../nbs/7_learning/08_admission.ipynb #9e58d934
+# %% ../../nbs/7_learning/08_admission.ipynb #7de0f2cd
 def admit(
     model: Model,
     sites: Sequence[Site],
@@ -162,6 +176,13 @@ def admit(
         path = first.sort_values("digest")["path"].iloc[0]
         if suited := settled_by(path, recipe.settings, recipe.chosen):
             recipe = recipe.changed(suited)
+            planes, window = (
+                ",".join(one or ())
+                for one in (recipe.settings.planes, recipe.settings.window)
+            )
+            log.info(
+                f"The model reads volumes with --planes {planes} --window {window}."
+            )
     if recipe is not model.recipe:
         same = recipe.settings.pixels == model.recipe.settings.pixels
         same &= slicing_of(recipe.settings) == slicing_of(model.recipe.settings)
