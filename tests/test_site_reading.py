@@ -130,7 +130,7 @@ def test_labels_that_are_no_classes(tmp_path, label, cause):
         ("train/a train/b test_images", "in no class folder"),
         ("train/a train/b new", "'new' lies beside the splits"),
         ("images masks", "looks like a picture, not a mask"),
-        ("train/images train/labels", "is named for a kind of file"),
+        ("train/images train/thumbnails", "is named for a kind of file"),
         ("a/images a/masks b/images", "'masks' holds masks"),
     ],
 )
