@@ -290,7 +290,7 @@ def read_case(
         cache.put(key, kept, digest)
     return np.frombuffer(kept, np.uint8).reshape(shape)
 
-# %% ../../nbs/2_data/19_preprocessing.ipynb #1389b11b
+# %% ../../nbs/2_data/19_preprocessing.ipynb #32226822
 def _collect(
     jobs: dict[int, Future[Pixels]], failures: dict[int, str] | None
 ) -> dict[int, Pixels]:
@@ -314,10 +314,10 @@ def stream(
 ) -> Iterator[dict[int, Pixels]]:
     """`load(row)` by row, `size` at a time. A fault raises, or goes in `failures`."""
     waiting: deque[dict[int, Future[Pixels]]] = deque()
-    size, workers = (1, 1) if volumes else (size, min(8, os.cpu_count() or 1))
-    with ThreadPoolExecutor(workers) as threads:
-        for start in range(0, len(rows) + 2 * size, size):
+    size, ahead = (1, 0) if volumes else (size, 2)
+    with ThreadPoolExecutor(1 if volumes else min(8, os.cpu_count() or 1)) as threads:
+        for start in range(0, len(rows) + ahead * size, size):
             batch = rows[start : start + size]
             waiting.append({row: threads.submit(load, row) for row in batch})
-            if len(waiting) > 2 and (done := _collect(waiting.popleft(), failures)):
+            if len(waiting) > ahead and (done := _collect(waiting.popleft(), failures)):
                 yield done

@@ -119,7 +119,7 @@ def slicing_of(settings: Settings) -> Slicing | None:
     window = tuple(word.strip().lower() for word in settings.window or ["own"])
     return Slicing(settings.planes, settings.slices, window)
 
-# %% ../../nbs/2_data/18_slicing.ipynb #a6ad2592
+# %% ../../nbs/2_data/18_slicing.ipynb #5eb3da68
 def settled_by(
     path: str, settings: Settings, chosen: Set[str] = frozenset()
 ) -> dict[str, Any]:
@@ -136,7 +136,6 @@ def settled_by(
         found["planes"] = (PLANES[coarsest],) if thick else PLANES
     if settings.window is None:
         found["window"] = usual_window(volume.modality, volume.values())
-    if max(volume.shape) <= 80:
-        less = {"pixels": min(settings.pixels, 112), "slices": min(settings.slices, 20)}
-        found |= {name: less[name] for name in less.keys() - chosen}
+    if max(volume.shape) <= 80 and "pixels" not in chosen:
+        found["pixels"] = min(settings.pixels, 112)
     return found

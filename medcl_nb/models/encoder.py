@@ -211,7 +211,7 @@ class _Frozen(_Shared):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
-# %% ../../nbs/4_models/03_encoder.ipynb #3a6a1f27
+# %% ../../nbs/4_models/03_encoder.ipynb #9d84db5d
 def _on_one_grid(levels: Sequence[Level]) -> Tensor:
     """The patches side by side. Grids of several sizes get the lower middle one."""
     sides = [math.isqrt(int(level.patches.shape[1])) for level in levels]
@@ -231,7 +231,7 @@ def _runs(images: Tensor) -> Sequence[Tensor]:
         return [images]
     slices = images.flatten(0, 1)
     traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return [slices] if traced else slices.split(16)
+    return [slices] if traced else slices.split(8)
 
 # %% ../../nbs/4_models/03_encoder.ipynb #0d5ebf99
 class Encoder(_Frozen):
