@@ -71,7 +71,7 @@ def require(holds: bool, name: str, value: object, expected: str) -> None:
     if not holds:
         raise InputError(f"The setting {name} must be {expected}, not {value!r}.")
 
-# %% ../../nbs/0_base/03_settings.ipynb #9f392a0c
+# %% ../../nbs/0_base/03_settings.ipynb #673d9e38
 IMPLIED: dict[str, Any] = {
     "view": "centre",
     "fields_as_written": True,
@@ -79,7 +79,7 @@ IMPLIED: dict[str, Any] = {
     "predicts": "classes",
     "thin_after": None,
     "planes": None,
-    "slices": 32,
+    "slices": 20,
     "window": None,
 }
 

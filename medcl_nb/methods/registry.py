@@ -209,7 +209,7 @@ def make_recipe(
     _require_target(name, found, settings)
     return Recipe(name, found, profile, settings, typed, frozenset(given))
 
-# %% ../../nbs/6_methods/02_registry.ipynb #e0309abf
+# %% ../../nbs/6_methods/02_registry.ipynb #72f5ffb2
 class EncoderOptions(TypedDict, total=False):
     """Where the frozen weights are."""
 
@@ -245,7 +245,7 @@ class RunOptions(EncoderOptions, total=False):
     planes: Annotated[
         str | Sequence[str], Help("for volumes: of axial, coronal and sagittal", "A,B")
     ]
-    slices: Annotated[int, Help("for volumes: slices in each plane (32)", "N")]
+    slices: Annotated[int, Help("for volumes: slices in each plane (20)", "N")]
     predicts: Annotated[
         str,
         Help("classes, findings or masks; by default, what the first site has", "WHAT"),
