@@ -262,6 +262,7 @@ def test_a_site_counts_once_when_its_centre_loses_its_folder(
     two = {name: tasks[name] for name in "AB"}
     assert_simulated(two, "ridge", backbone=backbone, pixels=32, epochs=2)
 
+
 def assert_pooled(centres, sites, backbone, **options):
     """The centres' models are the one that a single hospital would have learned."""
     pooled, table = Learner("ridge", backbone=backbone, pixels=32), sites[0] / "images"

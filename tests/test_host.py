@@ -85,7 +85,10 @@ def test_a_mask_comes_as_its_file(backbone, tmp_path):
     file, desk = next(site.glob("images/*")), Desk(tmp_path / "model")
     row, _ = desk.row(Upload(file.read_bytes()))
     written = learner.predict(file, tmp_path / "rows.csv")["mask"][0]
-    assert base64.b64decode(row["mask"].partition(",")[2]) == (tmp_path / written).read_bytes()
+    assert (
+        base64.b64decode(row["mask"].partition(",")[2])
+        == (tmp_path / written).read_bytes()
+    )
     page = desk.page(Upload(file.read_bytes()), explain=True)
     assert row["mask"] in page and 'id="influence"' not in page
 
@@ -123,7 +126,9 @@ def test_the_command_serves_https_until_it_is_terminated(clinic, medcl, tmp_path
         try:
             for token in "wrong", TOKEN:
                 asked = {"headers": {"Authorization": f"Bearer {token}"}}
-                found = httpx.get(f"{url}/health", verify=trust, trust_env=False, **asked)
+                found = httpx.get(
+                    f"{url}/health", verify=trust, trust_env=False, **asked
+                )
                 statuses.append(found.status_code)
         finally:
             os.kill(os.getpid(), signal.SIGTERM)

@@ -85,7 +85,9 @@ def test_adding_and_withdrawing_equal_a_fresh_start(target, root, new):
     if target == "findings":
         learner.calibrate(table, name="north", positive="dark", sensitivity=0.5)
     assert_same(learner.forget("north", cases=late[::-1]), first)
-    assert not numbers_in(manifest_of(learner.model).model_dump(mode="json")["calibrations"])
+    assert not numbers_in(
+        manifest_of(learner.model).model_dump(mode="json")["calibrations"]
+    )
     assert list(learner.history["action"]) == ["learned", "added", "withdrawn"]
 
 
@@ -200,6 +202,7 @@ def test_a_withdrawn_patient_leaves_no_trace(root, backbone, medcl, tmp_path):
     assert learner.calibrate(site, where=others[1]).left_out
     assert learner.model.feature_profiles and learner.model.field_profiles
 
+
 def test_a_private_model_keeps_nothing_exact(root, backbone, medcl, tmp_path):
     north, south = (root / f"synthetic-{one}" for one in ("clear", "soft"))
     model, own = tmp_path / "model", tmp_path / "own"
@@ -208,7 +211,10 @@ def test_a_private_model_keeps_nothing_exact(root, backbone, medcl, tmp_path):
     first = Learner.load(model).model.sums(0)["class benign"]
     medcl("learn", model, south)
     medcl("learn", model, north, "--replace")
-    saved, kept = json.loads((model / "model.json").read_text("utf-8")), Learner.load(model).model
+    saved, kept = (
+        json.loads((model / "model.json").read_text("utf-8")),
+        Learner.load(model).model,
+    )
     assert not (first == kept.sums(0)["class benign"]).any()  # no seed makes the noise
     assert [site["epsilon"] for site in saved["sites"]] == [spent(4, 2), 4]
     assert not (saved["looks"] or saved["ledgers"] or saved["field_profiles"])

@@ -60,7 +60,9 @@ def test_the_written_masks_are_those_that_were_scored(run, sites, tmp_path):
     assert said["mask"].isna().tolist() == [False] * 20 + [True]
     assert said["refer"].count() == 20 and said["structures"].iloc[0] == "2=core|1=spot"
     for case in learner.evaluate(sites[1]).predictions.itertuples():
-        mask = np.asarray(Image.open(tmp_path / said["mask"][str(sites[1] / case.image)]))
+        mask = np.asarray(
+            Image.open(tmp_path / said["mask"][str(sites[1] / case.image)])
+        )
         drawn = np.asarray(Image.open(sites[1] / case.image.replace("images", "masks")))
         assert overlap(mask == 1, drawn == 1).dice == pytest.approx(case.dice_spot)
         assert (mask == 2).sum() == case.area_core

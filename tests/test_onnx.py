@@ -14,8 +14,8 @@ from PIL import Image, ImageFilter
 
 from medcl_nb import InputError, Learner, OnnxModel
 from medcl_nb.data.phantoms import write_phantom_cases
-from medcl_nb.data.volume_phantoms import write_phantom_volumes
 from medcl_nb.data.preprocessing import read_case
+from medcl_nb.data.volume_phantoms import write_phantom_volumes
 from medcl_nb.learning import onnx_graph
 from medcl_nb.learning.onnx_file import open_session
 from medcl_nb.models.checkpoints import write_tiny_checkpoint
@@ -123,7 +123,13 @@ def test_the_command_imports_no_torch(screening, files, tmp_path):
 @pytest.mark.parametrize(
     "chosen",
     [
-        {"method": "uniprompt", "epochs": 1, "limit": 24, "prompted_blocks": 2, "glance": 16},
+        {
+            "method": "uniprompt",
+            "epochs": 1,
+            "limit": 24,
+            "prompted_blocks": 2,
+            "glance": 16,
+        },
         {"text_columns": "itch,age,region", "thin_after": 1, "width": 50},
         {"epsilon": 8, "width": 16},
     ],
@@ -167,7 +173,9 @@ def test_refusals(screening, files, site, medcl, tmp_path):
 
 def test_findings(site, files, backbone, tmp_path):
     table = pd.read_csv(site / "labels.csv")
-    table["label"] += np.where(table["label"].isin(["melanoma", "carcinoma"]), "|Any", "")
+    table["label"] += np.where(
+        table["label"].isin(["melanoma", "carcinoma"]), "|Any", ""
+    )
     learner = Learner(backbone=backbone, pixels=32)
     learner.learn(table, images=site, separator="|")
     learner.calibrate(table, images=site, positive="Any,naevus", sensitivity=0.8)
@@ -210,6 +218,8 @@ def test_the_graph_holds_the_calibration_that_is_named(backbone, sites, tmp_path
     learner.export(tmp_path / "onnx", onnx=True, site=sites[0].name)  # now stale
     files = sorted(sites[0].glob("images/*"))[:4]
     assert set(graph_alone(tmp_path / "onnx", files)[0]["decision"]) == {2}
-    assert set(OnnxModel.load(tmp_path / "onnx").predict(files)["decision"]) == {"review"}
+    assert set(OnnxModel.load(tmp_path / "onnx").predict(files)["decision"]) == {
+        "review"
+    }
     rows = same_rows(learner, tmp_path / "onnx", files, site=sites[1].name)
     assert set(rows["decision"]) != {"review"}

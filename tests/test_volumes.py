@@ -23,7 +23,9 @@ def small(backbone):
 
 @pytest.fixture(scope="module")
 def model(scans, small, tmp_path_factory):
-    Learner(**small).learn(scans[0]).learn(scans[1], out=(out := tmp_path_factory.mktemp("model")))
+    Learner(**small).learn(scans[0]).learn(
+        scans[1], out=(out := tmp_path_factory.mktemp("model"))
+    )
     return out
 
 
@@ -58,7 +60,11 @@ def test_check_names_what_is_wrong_with_a_series(scans, sites, tmp_path, medcl):
     table = pd.read_csv(site / "classes.csv")
     table.loc[2:4, "image"] = ["photo", "south-003", "D:\\export\\south-004"]
     table.to_csv(site / "classes.csv", index=False)
-    errors = [line for line in medcl("check", site, status=2).out.splitlines() if "error:" in line]
+    errors = [
+        line
+        for line in medcl("check", site, status=2).out.splitlines()
+        if "error:" in line
+    ]
     causes = ["lacks 1 slice between", "holds 2 series", "a flat image among volumes"]
     for row, (line, cause) in enumerate(zip(errors, causes, strict=True), 2):
         assert f"row {row}" in line and cause in line
@@ -96,7 +102,9 @@ def test_a_mask_lies_on_its_scan_however_that_is_stored(scans, forms, small, tmp
     said = learner.predict(forms, tmp_path / "said.csv")
     written = [nibabel.load(tmp_path / name) for name in said["mask"]]
     turned = written[list(said["image"]).index(str(forms / "turned.nii"))]
-    np.testing.assert_array_equal(turned.affine, nibabel.load(forms / "turned.nii").affine)
+    np.testing.assert_array_equal(
+        turned.affine, nibabel.load(forms / "turned.nii").affine
+    )
 
     drawn = nibabel.load(scans[0] / "outlines/north-001.nii.gz")
     truth, first, *others = map(nibabel.as_closest_canonical, [drawn, *written])

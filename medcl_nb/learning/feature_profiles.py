@@ -6,12 +6,11 @@
 __all__ = ['PROFILED_IMAGES', 'Appearances', 'small_cache', 'with_field_profile', 'with_profiles', 'patient_numbers',
            'poor_images']
 
-# %% ../../nbs/7_learning/07_feature_profiles.ipynb #e190d7a3
+# %% ../../nbs/7_learning/07_feature_profiles.ipynb #75d0a824
 import time
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import torch
 
