@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from ..scoring.mask_scores import MaskScores
-from ..scoring.reports.overlays import address_of, outlined
 
 from ..base.files import PathLike, write_text
 from ..data.batches import Loader
@@ -23,6 +21,8 @@ from ..data.sites import Site
 from .model import Model
 from .probabilities import answers
 from .processes import on_first
+from ..scoring.mask_scores import MaskScores
+from ..scoring.reports.overlays import address_of, outlined
 from ..scoring.reports.pages import render
 from ..scoring.results import Results
 
