@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_folder', 'demo']
 
-# %% ../../nbs/9_apps/01_demo.ipynb #bfda8d1d
+# %% ../../nbs/9_apps/01_demo.ipynb #f4a139b7
 import base64
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +27,7 @@ from ..learning.checkpoint import claimed
 from ..learning.compare import compare
 from ..learning.learner import Learner
 from ..methods.contract import Method
+from ..methods.registry import make_recipe
 from ..scoring.comparison import Run
 from ..scoring.reports.pages import render
 from ..scoring.reports.plots import as_png
@@ -122,7 +123,7 @@ def _write_page(
     )
     write_text(out / "report.html", page)
 
-# %% ../../nbs/9_apps/01_demo.ipynb #a924a8e5
+# %% ../../nbs/9_apps/01_demo.ipynb #68ed32f6
 def _federation(
     out: Path,
     method: str | type[Method],
@@ -132,6 +133,8 @@ def _federation(
     **settings: Any,
 ) -> Results:
     quick = {"text_columns": "itch,age,region", "epochs": 4, "batch_size": 8}
+    if "all_classes" in make_recipe(method, profile, {}, True).options:
+        quick["all_classes"] = False  # a task is a choice between its own two
     start = federated_start(method, profile, quick | settings | (set or {}))
     log.info("Drawing synthetic cases of four classes.")
     site = Site.open(write_phantom_cases(out / "sites", images=280), test_share=0.25)
