@@ -7,10 +7,10 @@ __all__ = ['Referee']
 
 # %% ../../nbs/7_learning/12_referee.ipynb #622417b0
 import pandas as pd
-from .judging import BaseReferee
 
 from ..data.batches import Loader
 from .feature_profiles import Appearances
+from .judging import BaseReferee
 from .model import Model
 from .probabilities import answers
 from ..scoring.decisions import Question
