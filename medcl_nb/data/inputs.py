@@ -69,7 +69,7 @@ def _site_cases(site: Site) -> pd.DataFrame:
             causes[position] = text
     return cases.assign(problem=causes.where(cases["path"] == "", ""))
 
-# %% ../../nbs/2_data/17_inputs.ipynb #ff4dbeba
+# %% ../../nbs/2_data/17_inputs.ipynb #2190759e
 _One = SiteLike | ImageLike | Held
 Inputs = _One | Iterable[_One]
 
@@ -90,7 +90,8 @@ def _taken(given: Any, place: int) -> SiteLike | Held:
 def _refuse_shared_frames(given: list[Any]) -> None:
     first: dict[int, int] = {}
     for place, one in enumerate(given):
-        if first.setdefault(id(one), place) < place and getattr(one, "is_animated", 0):
+        again = first.setdefault(id(one), place) < place
+        if again and getattr(one, "is_animated", False):
             raise InputError(
                 f"Inputs {first[id(one)]} and {place} are one PIL image, which shows "
                 "only one of its frames. Give frame.copy() for each."
