@@ -5,15 +5,31 @@
 # %% auto #0
 __all__ = ['Block']
 
-# %% ../../nbs/4_models/01_blocks.ipynb #ee89e22f
+# %% ../../nbs/4_models/01_blocks.ipynb #92e4031b
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import conv2d, linear, scaled_dot_product_attention
 
-# %% ../../nbs/4_models/01_blocks.ipynb #4d3d8e36
+# %% ../../nbs/4_models/01_blocks.ipynb #0fcbd9df
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _as_convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pixels = inputs.reshape(1, 1, -1, inputs.shape[-1]).permute(0, 3, 1, 2)
+    found = conv2d(pixels, weight[:, :, None, None], bias)
+    return found.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    suited = _AVX512 and inputs.is_cpu and not traced
+    large = suited and inputs.numel() * len(weight) > 2**25
+    return (_as_convolution if large else linear)(inputs, weight, bias)
+
+# %% ../../nbs/4_models/01_blocks.ipynb #755e7b7a
 class _Linear(nn.Module):
     """A linear layer that converts its weight to bf16 once, while `frozen`."""
 
@@ -24,8 +40,10 @@ class _Linear(nn.Module):
         self._halves: dict[torch.device, Tensor] = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if not (self.frozen and torch.is_autocast_enabled(inputs.device.type)):
+        if not self.frozen:
             return linear(inputs, self.weight, self.bias)
+        if not torch.is_autocast_enabled(inputs.device.type):
+            return _product(inputs, self.weight, self.bias)
         if inputs.device not in self._halves:
             self._halves[inputs.device] = self.weight.detach().bfloat16()
         return linear(inputs, self._halves[inputs.device], self.bias)
