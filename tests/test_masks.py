@@ -58,6 +58,9 @@ def test_the_written_masks_are_those_that_were_scored(run, sites, tmp_path):
     Learner.load(tmp_path / "copy").predict(inputs, tmp_path / "answers.csv")
     said = pd.read_csv(tmp_path / "answers.csv", index_col="image")
     assert said["mask"].isna().tolist() == [False] * 20 + [True]
+    unread = learner.predict(inputs[1])
+    assert list(unread.columns) == ["image", *said.columns]
+    assert unread["refer"].isna().all()
     assert said["refer"].count() == 20 and said["structures"].iloc[0] == "2=core|1=spot"
     for case in learner.evaluate(sites[1]).predictions.itertuples():
         mask = np.asarray(

@@ -17,7 +17,7 @@ from .labels import class_key
 from .sites import split_keys, with_splits
 from .splits import Twin, allowed_splits, settle
 
-# %% ../../nbs/2_data/14_duplicates.ipynb #12b37e25
+# %% ../../nbs/2_data/14_duplicates.ipynb #eb8b9578
 class _Copy(NamedTuple):
     exam: Examination
     position: int
@@ -25,6 +25,11 @@ class _Copy(NamedTuple):
     label: str
     place: str
     twin: Twin
+
+    @property
+    def mask(self) -> str:
+        """A digest of the case's mask, if it has one."""
+        return str(self.exam.cases.get("label_digest", {}).get(self.position, ""))
 
 
 def _copies(exams: Sequence[Examination]) -> list[list[_Copy]]:
@@ -90,7 +95,7 @@ def _conflicts(
                 )
                 yield copy, "duplicate-in-two-splits", message
 
-# %% ../../nbs/2_data/14_duplicates.ipynb #ee9c453b
+# %% ../../nbs/2_data/14_duplicates.ipynb #9b212873
 def check_pictures(exams: Sequence[Examination], conflicts: bool = False) -> None:
     """Report pictures that occur twice, and put their copies in one split."""
     pictures = _copies(exams)
@@ -107,7 +112,8 @@ def check_pictures(exams: Sequence[Examination], conflicts: bool = False) -> Non
     for first, *others in pictures:
         for copy in others:
             if (copy.exam, copy.position) not in reported:
-                message = f"{copy.image!r} is the same picture as {first.place}."
+                message = f"{copy.image!r} is the same picture as {first.place}"
+                message += "." if copy.mask == first.mask else ", with another mask."
                 copy.exam.add("duplicate", message, copy.position)
     twins = _twins(pictures, exams)
     for exam in exams:

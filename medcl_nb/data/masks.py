@@ -208,7 +208,7 @@ class _Reads(YesNo):
             options["mask_column"] = name
         return options
 
-# %% ../../nbs/2_data/23_masks.ipynb #e8dbfa65
+# %% ../../nbs/2_data/23_masks.ipynb #6450e94a
 @dataclass(frozen=True)
 class Masks(_Reads):
     """An outline of each structure."""
@@ -243,5 +243,10 @@ class Masks(_Reads):
             found.append(answer)
         return found
 
+    def blank(self, classes: Sequence[str]) -> dict[str, Any]:
+        names, scores = sorted(classes), ("area", "expected_dice")
+        numbers = {f"{score}_{name}": math.nan for score in scores for name in names}
+        return numbers | {"doubt": "", "mask": "", "structures": ""}
+
     def written(self, table: pd.DataFrame, out: Path) -> dict[str, list[str]]:
-        return {"mask": _written(table, out) if "mask" in table else [""] * len(table)}
+        return {"mask": _written(table, out)}

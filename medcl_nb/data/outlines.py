@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_only_masks', 'mask_place', 'read_outlines', 'drawn_regions']
 
-# %% ../../nbs/2_data/22_outlines.ipynb #30abb330
+# %% ../../nbs/2_data/22_outlines.ipynb #2cd2e735
 import hashlib
 import json
 import os
@@ -23,7 +23,7 @@ from ..base.errors import InputError, counted, listing, progress
 from ..base.overlap import Region
 from . import columns
 from .image_finder import Found
-from .labels import class_key, class_names
+from .labels import alike, class_key, class_names
 from .legends import MOST_STRUCTURES, Held, Legend, legends
 from .mask_files import MaskFinder, has_mask_folder
 from .preprocessing import Case, open_case
@@ -171,7 +171,7 @@ def _look_at_all(images: Sequence[str], masks: Sequence[Found]) -> Iterator[_See
             bar.update(len(seen))
             yield from seen
 
-# %% ../../nbs/2_data/22_outlines.ipynb #c83c14d3
+# %% ../../nbs/2_data/22_outlines.ipynb #37ad6cdc
 def _outlined(
     found: Sequence[Legend], options: Mapping[str, Any], notes: list[str]
 ) -> list[str]:
@@ -179,6 +179,14 @@ def _outlined(
     given = options.get("structures", {}).values()
     named = {name for name in given if class_key(name) not in ("", "background")}
     names = drawn | set(options.get("outlined", ()))
+    for name in sorted(names - drawn - named):
+        for other in sorted(drawn | named):
+            if class_key(name) != class_key(other) and alike(name, other):
+                raise InputError(
+                    f"--outlined names {name!r}, which no mask holds. It looks like a "
+                    f"misspelling of {other!r}. If it is not, give it a value in "
+                    "--structures."
+                )
     if not names:
         names = named or {"1"}
         notes.append(f"no mask holds anything, so {listing(sorted(names))} is absent.")

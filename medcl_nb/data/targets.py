@@ -123,7 +123,7 @@ class _Labels(_Reads):
         """A row of numbers for each class, in columns orthogonal under `shares`."""
         return np.eye(len(classes))
 
-# %% ../../nbs/2_data/08_targets.ipynb #ee363063
+# %% ../../nbs/2_data/08_targets.ipynb #f23bea68
 class Target(_Labels):
     """The base class of targets."""
 
@@ -147,6 +147,10 @@ class Target(_Labels):
     ) -> list[dict[str, Any]]:
         """More columns for each case of one batch, as JSON. A `doubt` refers it."""
         return []
+
+    def blank(self, classes: Sequence[str]) -> dict[str, Any]:
+        """Those columns for a case that could not be read."""
+        return {}
 
     def written(self, table: pd.DataFrame, out: Path) -> dict[str, list[str]]:
         """Write the answers' files beside `out`; give the columns of their paths."""

@@ -40,7 +40,7 @@ def head_notice(model: Knowledge, site: str | None) -> str:
     own = model.sites[model.task_of(site)]
     return f"The head of {own.name} answers, with one of {listing(list(own.counts))}."
 
-# %% ../../nbs/7_learning/01_answer_sheet.ipynb #bf8372e8
+# %% ../../nbs/7_learning/01_answer_sheet.ipynb #4aace979
 class AnswerSheet:
     """Collects a model's answers to `cases`. It needs no torch."""
 
@@ -70,7 +70,8 @@ class AnswerSheet:
         model = self.model
         table = answer_table(model, self.values, model.classes)
         answered = table["prediction"] != ""
-        details = pd.DataFrame.from_dict(self.details, "index").reindex(table.index)
+        noted = self.details or {0: model.method.target.blank(model.classes)}
+        details = pd.DataFrame.from_dict(noted, "index").reindex(table.index)
         for name, column in details.items():
             texts = pd.api.types.is_string_dtype(column.dropna())
             table[name] = column.fillna("") if texts else column
