@@ -23,6 +23,7 @@ FEW = {
     "secure": {"methods": "ridge", "features": "computed"},
     "ablations": {"study": "head,tuning", "tuned": "uniprompt.lr", "values": "0.001"},
     "volumes": {"study": "masks,phantoms", "volumes": 10, "phantoms": 8, "slices": 2},
+    "encoders": {"adapter_lr": "0.03"},
     "audit": {"repeats": 2, "copies": 3},
     "benchmark": {"methods": "uniprompt,os-prompt"},
     "powderless": {"study": "grid,time,fields,unknown", "methods": "powderless"}
@@ -44,7 +45,7 @@ WRITES = {
     "powderless": {"counts.csv": 4, "grid.csv": 1, "fields.csv": 3, "unknown.csv": 3},
     "screening": {"joins.csv": 6, "screening.csv": 2, "abstentions.csv": 6}
     | {"promises.csv": 12},
-    "encoders": {"choices.csv": 23, "ceiling.csv": 2},
+    "encoders": {"choices.csv": 25, "ceiling.csv": 2},
     "prompts": {"spread.csv": 6, "similarity.csv": 4}
     | {"forgetting.csv": 10, "gradients.csv": 2},
 }

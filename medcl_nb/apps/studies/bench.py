@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['machine', 'bench']
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #12ed157c
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #78b5c358
 import copy
 import platform
 import re
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -47,14 +47,26 @@ from ...models.encoder import has_native_bf16
 from ...reading.images import read_image
 from ...scoring.compute import count_gmacs
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #0d881940
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #0b6c33ff
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back what a command would say about the model that is timed."""
+    level = log.level
+    log.setLevel("WARNING")
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def _race(contenders: dict[str, Work], rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
         log.info(f"Round {number} of {rounds}." if number else "Warming up.")
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             start = time.perf_counter()
-            contenders[name]()  # each ends by reading a result, so a GPU has finished
+            with _quiet():
+                contenders[name]()  # each ends by reading a result: a GPU has finished
             seconds[name].append(time.perf_counter() - start)
             time.sleep(min(0.2, seconds[name][-1] / 4))  # its idle threads still spin
     return {name: times[1:] for name, times in seconds.items()}
@@ -212,7 +224,7 @@ def _speeds(model: Model, seconds: _Seconds, images: int) -> dict[str, Any]:
         "share_of_peak": shares,
     }
 
-# %% ../../../nbs/9_apps/studies/21_bench.ipynb #d5549f8b
+# %% ../../../nbs/9_apps/studies/21_bench.ipynb #fbf8457a
 def machine(device: torch.device) -> dict[str, Any]:
     """What a speed was measured on."""
     processor = platform.processor()
@@ -240,7 +252,8 @@ def _stock_for(model: Model, paths: list[str]) -> tuple[StockUniPrompt, float]:
     stock = StockUniPrompt(method, model.settings.batch_size)
     own = stock.processor(Image.new("RGB", (64, 64)))["pixel_values"][0].shape[-1]
     require(pixels == own, "pixels", pixels, f"{own}, the size that the baseline uses")
-    ours = prediction(model, paths)()[["p_a", "p_b"]].to_numpy()
+    with _quiet():
+        ours = prediction(model, paths)()[["p_a", "p_b"]].to_numpy()
     return stock, float(np.abs(ours - stock.predict(paths).numpy()).max())
 
 # %% ../../../nbs/9_apps/studies/21_bench.ipynb #f5327bca
