@@ -17,7 +17,7 @@ from .labels import class_key
 from .sites import split_keys, with_splits
 from .splits import Twin, allowed_splits, settle
 
-# %% ../../nbs/2_data/14_duplicates.ipynb #eb8b9578
+# %% ../../nbs/2_data/14_duplicates.ipynb #61a15d67
 class _Copy(NamedTuple):
     exam: Examination
     position: int
@@ -29,7 +29,8 @@ class _Copy(NamedTuple):
     @property
     def mask(self) -> str:
         """A digest of the case's mask, if it has one."""
-        return str(self.exam.cases.get("label_digest", {}).get(self.position, ""))
+        digests = self.exam.cases.get("label_digest")
+        return "" if digests is None else str(digests[self.position])
 
 
 def _copies(exams: Sequence[Examination]) -> list[list[_Copy]]:

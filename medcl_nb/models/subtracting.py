@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['subtracted', 'tidied']
 
-# %% ../../nbs/4_models/14_subtracting.ipynb #7e91a149
+# %% ../../nbs/4_models/14_subtracting.ipynb #e8664f3a
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..data.targets import Groups
+from .least_squares import spectrum
 from medcl_nb.models.sums import (
     Sums,
     added,
@@ -23,12 +24,12 @@ from medcl_nb.models.sums import (
     triangle_of,
 )
 
-# %% ../../nbs/4_models/14_subtracting.ipynb #0a460688
+# %% ../../nbs/4_models/14_subtracting.ipynb #d5d980db
 def _wiped(triangle: Tensor, before: Tensor, fields: int) -> Tensor:
     gram = square_of(triangle)
     count, width = round(float(gram[-1, -1])), len(gram) - fields - 1
     if count < width:
-        values, vectors = torch.linalg.eigh(gram[:width, :width])
+        values, vectors = spectrum(gram[:width, :width])
         kept = vectors[:, width - count :]
         gram[:width, :width] = kept * values[width - count :] @ kept.T
     empty = gram.diagonal() <= 1e-12 * square_of(before).diagonal()
