@@ -7,8 +7,8 @@ __all__ = ['Arm', 'listed', 'among', 'parsed', 'score_table', 'stage_table', 'St
 
 # %% ../../../nbs/9_apps/studies/23_run_store.ipynb #748119b4
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from .paper_subsets import SKIN, class_counts, open_benchmark
+from .workers import side_by_side
 from ...base.cache import open_cache
 from ...base.errors import InputError, choices
 from ...base.files import PathLike, write_csv
@@ -99,7 +100,8 @@ class Study:
     """Sites and settings for many runs. Without `sites` it draws synthetic ones.
 
     `settings` is text, as in `lr=0.01 ridge.balance=1`. `chosen` holds more of
-    them, where None means the profile's. `tune` counts a search's candidates.
+    them, where None means the profile's. `tune` counts a search's candidates,
+    and `workers` the runs that train at the same time.
     """
 
     federated: ClassVar[bool] = False
@@ -115,10 +117,12 @@ class Study:
         cache: PathLike | None = None,
         settings: str = "",
         tune: int = 1,
+        workers: int = 1,
         **chosen: Any,
     ) -> None:
         need_one_process()
-        self.tuner = Tuner(tune)
+        require(workers >= 1, "workers", workers, "1 or more")
+        self.tuner, self.workers = Tuner(tune), workers
         self.runs, self.profile, self.cache = Path(runs), profile, cache
         self.chosen = {key: chosen[key] for key in chosen if chosen[key] is not None}
         for key, value in parsed(settings).items():
@@ -130,6 +134,21 @@ class Study:
         sources = listed(sites) or write_phantom_sites(self.runs / "synthetic")
         self._encoders: dict[tuple[Any, ...], Encoder] = {}
         self.sites = checked(self.open(sources, labels, test_share))
+        self._given = chosen | {"sites": sources, "runs": runs, "profile": profile}
+        self._given |= {"labels": labels, "test_share": test_share, "cache": cache}
+        self._given |= {"settings": settings, "tune": tune}
+
+    def ahead(self, work: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> None:
+        """Have any workers fill the store. A call of `work` is an arm and numbers."""
+        job = {"store": f"{type(self).__module__}:{type(self).__name__}"}
+        jobs = [
+            job
+            | {"given": self._given, "work": work.__name__}
+            | {"arm": asdict(arm), "rest": rest}
+            for arm, *rest in calls
+        ]
+        if self.workers > 1:
+            side_by_side("medcl_nb.apps.studies.store_worker", jobs, self.workers)
 
     def open(
         self, sources: Sequence[PathLike], labels: str | None, test_share: float | None
@@ -219,22 +238,25 @@ class RunStore(_Recipes):
 
         return arm.changed(self.tuner.best(arm.name, None, self.recipe(arm), score))
 
+    def tuned_results(self, arm: Arm, repeat: int) -> Results:
+        """The results of one seed of `arm`, with the settings of its search."""
+        return self.results(self.recipe(self.tuned(arm), repeat))
+
 # %% ../../../nbs/9_apps/studies/23_run_store.ipynb #651ff241
 def compare_arms(
     store: RunStore, seeds: Sequence[tuple[Arm, int]], out: PathLike
 ) -> Comparison:
     """Run each arm with its number of seeds, and write the scores to `out`."""
-
-    def work(arm: Arm, repeat: int) -> Results:
-        return store.results(store.recipe(store.tuned(arm), repeat))
-
     plan = []
     for arm, count in seeds:
         require(count >= 1, "seeds", count, "1 or more")
         for repeat in range(count):
             seed = store.recipe(arm, repeat).settings.seed
-            run = functools.partial(work, arm, repeat)
+            run = functools.partial(store.tuned_results, arm, repeat)
             plan.append(Trial(arm.name, f"seed{seed}", seed, run))
+    later = [(arm, repeat) for arm, count in seeds for repeat in range(1, count)]
+    for calls in [(arm, 0) for arm, _ in seeds], later:  # the searches come first
+        store.ahead(store.tuned_results, calls)
     comparison = run_all(plan, out)
     store.tuner.save(out)
     write_csv(Path(out, "scores.csv"), score_table(comparison))

@@ -61,6 +61,8 @@ class _TaskStudy(RunStore):
         self.text_columns = text_columns or ("" if site else "itch,age,region")
         source = site or write_phantom_cases(Path(runs, "synthetic"))
         super().__init__([str(source)], runs, **more)
+        del self._given["sites"]
+        self._given |= {"site": source, "label_column": label_column}
 
     def open(
         self, sources: Sequence[PathLike], labels: str | None, test_share: float | None
@@ -168,15 +170,17 @@ class TaskStore(_Validating):
         arm = arm.changed({"seed": self.recipe(arm, repeat).settings.seed})
         return self._validation(arm, self.tasks(), partial(_wide, self.sites[0]))
 
+    def fold(self, arm: Arm, count: int, fold: int, apart: bool = False) -> Results:
+        """The federation that tests one of `count` folds, after a search of its own."""
+        tasks = self.tasks(3, self.sites[0].resplit(fold=fold, folds=count))
+        return self._run(self._tuned(arm, tasks, fold), tasks, apart)
+
     def folds(self, arm: Arm, count: int, apart: bool = False) -> Results:
         """The pooled cases of `count` federations, which test every case once.
 
         Each fold deals the tasks anew, so the centres and costs are the first's.
         """
-        parts = []
-        for fold in range(count):
-            tasks = self.tasks(3, self.sites[0].resplit(fold=fold, folds=count))
-            parts.append(self._run(self._tuned(arm, tasks, fold), tasks, apart))
+        parts = [self.fold(arm, count, fold, apart) for fold in range(count)]
         table = pd.concat([part.predictions for part in parts], ignore_index=True)
         return Results(table, parts[0].info)
 

@@ -93,6 +93,12 @@ def over_folds(
     bench: TaskStore, rows: Sequence[str], modality: str, count: int
 ) -> pd.DataFrame:
     """The scores with every case tested once. Gains are over the first row."""
+    calls = [
+        (row_arm(bench, row, modality), count, fold, row == "linear")
+        for row in rows
+        for fold in range(count)
+    ]
+    bench.ahead(bench.fold, calls)
     run = functools.partial(bench.folds, count=count)
     table = _compared(bench, rows, modality, run)
     return table.drop(columns=[*table.filter(like="_centre"), "bytes", "total_gmacs"])
