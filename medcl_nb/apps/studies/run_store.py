@@ -140,15 +140,12 @@ class Study:
 
     def ahead(self, work: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> None:
         """Have any workers fill the store. A call of `work` is an arm and numbers."""
-        job = {"store": f"{type(self).__module__}:{type(self).__name__}"}
-        jobs = [
-            job
-            | {"given": self._given, "work": work.__name__}
-            | {"arm": asdict(arm), "rest": rest}
-            for arm, *rest in calls
-        ]
-        if self.workers > 1:
-            side_by_side("medcl_nb.apps.studies.store_worker", jobs, self.workers)
+        if self.workers == 1:
+            return
+        store = f"{type(self).__module__}:{type(self).__name__}"
+        job = {"store": store, "given": self._given, "work": work.__name__}
+        jobs = [job | {"arm": asdict(arm), "rest": rest} for arm, *rest in calls]
+        side_by_side("medcl_nb.apps.studies.store_worker", jobs, self.workers)
 
     def open(
         self, sources: Sequence[PathLike], labels: str | None, test_share: float | None

@@ -36,6 +36,7 @@ ROWS = (
     *("powderless", "fedweit", "cfed", "fedspace", "target", "linear", "ridge"),
 )
 _VARIANTS = {"fedavg+eue": ("fedavg", {"eue": True}), "linear": ("ridge", {})}
+_APART = {"linear"}  # rows whose tasks each learn alone
 
 
 def row_arm(bench: TaskStore, row: str, modality: str = "ensemble", **more: Any) -> Arm:
@@ -69,7 +70,7 @@ def _compared(
     table, first = [], None
     for row in rows:
         log.info(f"{row}, {modality}.")
-        results = run(row_arm(bench, row, modality), apart=row == "linear")
+        results = run(row_arm(bench, row, modality), apart=row in _APART)
         first = first or results
         table.append({"method": row} | scored(results, first))
     return pd.DataFrame(table)
@@ -94,7 +95,7 @@ def over_folds(
 ) -> pd.DataFrame:
     """The scores with every case tested once. Gains are over the first row."""
     calls = [
-        (row_arm(bench, row, modality), count, fold, row == "linear")
+        (row_arm(bench, row, modality), count, fold, row in _APART)
         for row in rows
         for fold in range(count)
     ]
